@@ -1,0 +1,34 @@
+"""Intensity profiles along surface normals."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmpam.geometry.volume import Volume
+
+
+def sample_profiles(volume: Volume, points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
+    """Sample intensities along each point's normal; differentiable in the voxels, points and normals.
+
+    Args:
+        volume: The scan.
+        points: ``(..., V, 3)`` positions, RAS mm.
+        normals: ``(..., V, 3)`` outward unit vectors.
+        offsets: ``(D,)`` signed distances in mm; negative is inside.
+
+    Returns:
+        ``(..., V, D)`` intensities, or ``(..., V, D, C)`` if the volume has channels.
+    """
+    return volume.sample(torch.addcmul(points[..., None, :], offsets[:, None], normals[..., None, :]))
+
+
+def parallel_rays(points: Tensor, normals: Tensor, distance: float) -> Tensor:
+    """``(..., 5, 3)`` origins: each of ``(..., 3)`` points, and four around it, ``distance`` mm away across the normal.
+
+    The first pair lies in the axial plane and the second across it, so a ray keeps its anatomical meaning from scan
+    to scan. The frame turns quickly only where the normal points straight up or down.
+    """
+    x, y, _ = normals.unbind(-1)
+    across = F.normalize(torch.stack([-y, x, torch.zeros_like(x)], -1), dim=-1, eps=1e-3)
+    up = torch.linalg.cross(normals, across)
+    return points[..., None, :] + distance * torch.stack([torch.zeros_like(up), across, -across, up, -up], -2)

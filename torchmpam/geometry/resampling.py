@@ -1,0 +1,80 @@
+"""Smoothing and resampling of volumes. Each axis is one matrix product, which is fast on any device."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchmpam.geometry.transforms import homogeneous, transform_points
+from torchmpam.geometry.volume import Volume
+
+_SLAB_VOXELS = 2**22
+
+
+def gaussian_matrix(positions: Tensor, size: int, sigma: float) -> Tensor:
+    """``(N, size)`` weights exp(-(position - index)² / 2σ²), cut to zero where they are negligible."""
+    distance = (positions[:, None] - torch.arange(size, dtype=positions.dtype, device=positions.device)) / sigma
+    return (-distance.square() / 2).exp().masked_fill(distance.abs() > 4.5, 0)
+
+
+def filter_axes(data: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """Multiply each of the last three axes of ``data`` by its ``(new size, old size)`` matrix."""
+    return _filter_first(_filter_planes(data, matrices), matrices[0])
+
+
+def _filter_planes(data: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    return matrices[1] @ (data @ matrices[2].mT)
+
+
+def _filter_first(data: Tensor, matrix: Tensor) -> Tensor:
+    return (matrix @ data.flatten(-2)).unflatten(-1, data.shape[-2:])
+
+
+def downsample(volume: Volume, spacing: float, convert: Callable[[Tensor], Tensor] = Tensor.float) -> Volume:
+    """Blur a volume to a resolution of ``spacing`` mm, and keep only the voxels that this needs.
+
+    Axes that are as coarse already stay as they are. The new grid shares the old one's centre, so the result does not
+    depend on the order or the direction of the array's axes.
+
+    Args:
+        volume: Voxels of any dtype.
+        spacing: The resolution wanted.
+        convert: Turns voxels into floats. It gets a slab at a time, so a large scan is never copied whole.
+    """
+    strides = volume.data.stride()[-3:]
+    if strides[0] < strides[2]:  # As read from most files: slabs are contiguous along the last axis.
+        volume = Volume(volume.data.transpose(-1, -3), volume.affine[:, [2, 1, 0, 3]])
+    like = convert(volume.data[..., :1, :1, :1])
+    steps = (spacing / volume.spacing).clamp_min(1)
+    matrices, origin = [], []
+    for size, step in zip(volume.shape, steps.tolist(), strict=True):
+        count = max(1, round(size / step + 1e-3))
+        positions = (torch.arange(count, dtype=torch.float64) - (count - 1) / 2) * step + (size - 1) / 2
+        origin.append(positions[0])
+        # The voxels are taken to have a blur of half their spacing already, and the result has the same.
+        sigma = 0.5 * (step**2 - 1) ** 0.5
+        weights = gaussian_matrix(positions, size, sigma) if sigma > 0.5 else _linear(positions, size)
+        matrices.append((weights / weights.sum(1, keepdim=True)).to(like))
+    slabs = volume.data.split(max(1, _SLAB_VOXELS // (volume.shape[1] * volume.shape[2])), -3)
+    planes = torch.cat([_filter_planes(convert(slab), matrices) for slab in slabs], -3)
+    return Volume(_filter_first(planes, matrices[0]), volume.affine @ homogeneous(steps.diag(), torch.stack(origin)))
+
+
+def _linear(positions: Tensor, size: int) -> Tensor:
+    return (1 - (positions[:, None] - torch.arange(size)).abs()).clamp_min(0)
+
+
+def resample_mask(mask: Volume, grid: Volume) -> Volume:
+    """Place a boolean mask on another volume's grid, by world coordinates and nearest neighbours."""
+    if mask.same_grid(grid):
+        return grid.with_data(mask.data)
+    placed = grid.with_data(mask.data.new_zeros(grid.shape))
+    if mask.data.any():
+        organ = mask.trimmed().to(torch.float32)
+        box = placed.around(organ.corners, float(organ.spacing.max()))
+        indices = torch.cartesian_prod(*(torch.arange(size) for size in (1, *box.shape[1:]))).double()
+        first_plane = transform_points(box.affine, indices)
+        for index, plane in enumerate(box.data):
+            points = (first_plane + index * box.affine[:3, 0]).to(organ.data)
+            plane.copy_(organ.sample(points, "nearest", "zeros").view_as(plane))
+    return placed

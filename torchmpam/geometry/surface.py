@@ -1,0 +1,161 @@
+"""Closed triangle meshes, and their exchange with PyTorch3D."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmpam.errors import InputError
+from torchmpam.geometry.transforms import transform_points
+
+
+class Topology:
+    """The connectivity of ``(F, 3)`` faces, worked out once and shared by every surface that uses them."""
+
+    def __init__(self, faces: Tensor) -> None:
+        self.faces = faces
+
+    @cached_property
+    def half_edges(self) -> Tensor:
+        """``(3F, 2)`` each face's edges, in its winding order."""
+        return torch.stack([self.faces, self.faces.roll(-1, 1)], -1).flatten(0, 1)
+
+    @cached_property
+    def edges(self) -> Tensor:
+        """``(E, 2)`` each edge once, lower vertex first."""
+        keys = self._keys(self.half_edges.sort(-1).values).unique()
+        return torch.stack([keys >> 32, keys & 0xFFFFFFFF], -1)
+
+    @cached_property
+    def is_closed(self) -> bool:
+        """Whether every edge has exactly two faces, which are wound the same way."""
+        forward, backward = self._keys(self.half_edges), self._keys(self.half_edges.flip(-1))
+        return torch.equal(forward.unique(), backward.sort().values)
+
+    @property
+    def genus(self) -> int:
+        """The number of handles of a closed surface of one piece."""
+        return 1 - (len(self.faces.unique()) - len(self.edges) + len(self.faces)) // 2
+
+    def laplacian(self, values: Tensor) -> Tensor:
+        """Σ over neighbours of (own value - neighbour's), for ``(..., V, C)`` values on a closed surface."""
+        start, end = self.half_edges.unbind(-1)
+        return torch.zeros_like(values).index_add(-2, start, values.index_select(-2, start) - values[..., end, :])
+
+    @staticmethod
+    def _keys(edges: Tensor) -> Tensor:
+        return edges[:, 0] << 32 | edges[:, 1]
+
+
+class Surface:
+    """``(..., V, 3)`` vertices in RAS+ mm over one shared, outward-wound ``(F, 3)`` list of faces."""
+
+    def __init__(self, vertices: Tensor, faces: Tensor | Topology) -> None:
+        self.vertices = torch.as_tensor(vertices)
+        if not isinstance(faces, Topology):
+            faces = Topology(torch.as_tensor(faces, dtype=torch.long, device=self.vertices.device))
+        self.topology = faces
+        if self.vertices.ndim < 2 or self.vertices.shape[-1] != 3 or self.faces.shape[1:] != (3,):
+            shapes = tuple(self.vertices.shape), tuple(self.faces.shape)
+            raise InputError(f"vertices must be (..., V, 3) and faces (F, 3), got {shapes[0]} and {shapes[1]}")
+
+    def __repr__(self) -> str:
+        return f"Surface(vertices={tuple(self.vertices.shape)}, faces={tuple(self.faces.shape)})"
+
+    @property
+    def faces(self) -> Tensor:
+        return self.topology.faces
+
+    def with_vertices(self, vertices: Tensor) -> Surface:
+        """Other vertices over the same faces."""
+        return Surface(vertices, self.topology)
+
+    def to(self, *args: Any, **kwargs: Any) -> Surface:
+        """Move or cast the vertices, as ``Tensor.to`` does; the faces follow."""
+        vertices = self.vertices.to(*args, **kwargs)
+        return Surface(vertices, self.topology if vertices.device == self.vertices.device else self.faces)
+
+    def transformed(self, matrix: Tensor) -> Surface:
+        """The surface moved by ``(..., 4, 4)`` transforms that do not reflect."""
+        return self.with_vertices(transform_points(matrix, self.vertices))
+
+    def corresponds_to(self, other: Surface) -> bool:
+        """Whether the two have the same faces, so that their vertices match one to one."""
+        return self.faces is other.faces or torch.equal(self.faces, other.faces)
+
+    def face_elements(self) -> tuple[Tensor, Tensor]:
+        """Each face's ``(..., F, 3)`` centre, and its ``(..., F, 3)`` normal, whose length is its area."""
+        a, b, c = (self.vertices.index_select(-2, corner) for corner in self.faces.unbind(-1))
+        return (a + b + c) / 3, torch.linalg.cross(b - a, c - a) / 2
+
+    def normals(self) -> Tensor:
+        """``(..., V, 3)`` outward unit normals, each the mean of its faces' by area."""
+        total, (_, face_normals) = torch.zeros_like(self.vertices), self.face_elements()
+        for corner in self.faces.unbind(-1):
+            total = total.index_add(-2, corner, face_normals)
+        return F.normalize(total, dim=-1)
+
+    def edge_lengths(self) -> Tensor:
+        """``(..., E)`` mm."""
+        start, end = (self.vertices.index_select(-2, index) for index in self.topology.edges.unbind(-1))
+        return (end - start).norm(dim=-1)
+
+    def area(self) -> Tensor:
+        """``(...,)`` mm²."""
+        return self.face_elements()[1].norm(dim=-1).sum(-1)
+
+    def volume(self) -> Tensor:
+        """``(...,)`` mm³ enclosed; negative if the faces are wound inward."""
+        centres, normals = self.face_elements()
+        return ((centres - centres.mean(-2, keepdim=True)) * normals).sum((-1, -2)) / 3
+
+    def radius(self) -> Tensor:
+        """``(...,)`` radius of the ball of equal volume: the unit of most default lengths."""
+        return (self.volume().abs() * 3 / (4 * torch.pi)) ** (1 / 3)
+
+
+class Meshes(Protocol):
+    """The part of ``pytorch3d.structures.Meshes`` that is used here, so that PyTorch3D is never imported."""
+
+    def __init__(self, verts: list[Tensor], faces: list[Tensor]) -> None: ...
+    def verts_list(self) -> list[Tensor]: ...
+    def faces_list(self) -> list[Tensor]: ...
+
+
+AnyMesh: TypeAlias = Surface | Meshes
+
+
+def unbatched(mesh: AnyMesh) -> list[Surface]:
+    """Each single surface of a batch, still attached to its gradient."""
+    if isinstance(mesh, Surface):
+        return [mesh.with_vertices(vertices) for vertices in mesh.vertices.reshape(-1, *mesh.vertices.shape[-2:])]
+    if not hasattr(mesh, "verts_list"):
+        raise InputError(f"a mesh must be a Surface or a PyTorch3D Meshes, got {type(mesh).__name__}")
+    return [Surface(*pair) for pair in zip(mesh.verts_list(), mesh.faces_list(), strict=True)]
+
+
+def single(mesh: AnyMesh) -> Surface:
+    """The one surface of a batch of one."""
+    surfaces = unbatched(mesh)
+    if len(surfaces) != 1:
+        raise InputError(f"one mesh is needed here, got a batch of {len(surfaces)}")
+    return surfaces[0]
+
+
+def batched_like(surfaces: list[Surface], mesh: AnyMesh) -> Any:
+    """Undo :func:`unbatched`: surfaces of one topology, with the type and the batch shape of ``mesh``."""
+    if isinstance(mesh, Surface):
+        vertices = torch.stack([surface.vertices for surface in surfaces])
+        return surfaces[0].with_vertices(vertices.view(*mesh.vertices.shape[:-2], *vertices.shape[1:]))
+    return type(mesh)(verts=[surface.vertices for surface in surfaces], faces=[surface.faces for surface in surfaces])
+
+
+def map_meshes(function: Callable[[Surface], Tensor], mesh: AnyMesh) -> Tensor:
+    """Stack a function's value for each single surface of a batch, in the batch's shape."""
+    values = torch.stack([function(surface) for surface in unbatched(mesh)])
+    return values.view(mesh.vertices.shape[:-2] + values.shape[1:]) if isinstance(mesh, Surface) else values

@@ -1,0 +1,151 @@
+"""Voxels that know where they are."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmpam.errors import InputError
+from torchmpam.geometry.transforms import homogeneous, transform_points
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """A scan, a mask or a feature map.
+
+    Args:
+        data: ``(X, Y, Z)`` voxels, or ``(C, X, Y, Z)`` with channels.
+        affine: ``(4, 4)`` invertible map from voxel indices to RAS+ mm. It is kept on the CPU in float64, so that
+            planning a crop never waits for a GPU.
+    """
+
+    data: Tensor
+    affine: Tensor
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "data", torch.as_tensor(self.data))
+        object.__setattr__(self, "affine", torch.as_tensor(self.affine, dtype=torch.float64, device="cpu"))
+        if self.data.ndim not in (3, 4) or not self.data.numel():
+            raise InputError(f"voxels must be (X, Y, Z) or (C, X, Y, Z), got shape {tuple(self.data.shape)}")
+        if self.affine.shape != (4, 4):
+            raise InputError(f"the affine must be (4, 4), got shape {tuple(self.affine.shape)}")
+        if not (self.affine.isfinite().all() and self.voxel_volume > 1e-6 * self.spacing.prod()):
+            raise InputError(f"the affine must be invertible, got the singular {self.affine[:3].tolist()}")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.data.numpy(force=True), dtype=dtype, copy=copy)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The grid's size, without channels."""
+        return tuple(self.data.shape[-3:])
+
+    @property
+    def channels(self) -> Tensor:
+        """The voxels as ``(C, X, Y, Z)``."""
+        return self.data if self.data.ndim == 4 else self.data[None]
+
+    @property
+    def spacing(self) -> Tensor:
+        """``(3,)`` mm between voxels along each array axis."""
+        return self.affine[:3, :3].norm(dim=0)
+
+    @property
+    def voxel_volume(self) -> float:
+        """One voxel, in mm³."""
+        return float(torch.linalg.det(self.affine[:3, :3]).abs())
+
+    @property
+    def corners(self) -> Tensor:
+        """``(8, 3)`` world positions of the outermost voxels."""
+        return transform_points(self.affine, _box_corners(torch.zeros(3), torch.tensor(self.shape) - 1.0))
+
+    @cached_property
+    def _world_to_grid(self) -> Tensor:
+        """To ``grid_sample``'s coordinates, which run over [-1, 1] with the last array axis first."""
+        size = torch.tensor(self.shape, dtype=torch.float64)
+        matrix = homogeneous(torch.diag(2 / size), 1 / size - 1) @ self.affine.inverse()
+        return matrix[[2, 1, 0, 3]].to(self.data.device)
+
+    def with_data(self, data: Tensor) -> Volume:
+        """Other voxels on the same grid."""
+        return Volume(data, self.affine)
+
+    def to(self, *args: Any, **kwargs: Any) -> Volume:
+        """Move or cast the voxels, as ``Tensor.to`` does."""
+        return self.with_data(self.data.to(*args, **kwargs))
+
+    def same_grid(self, other: Volume) -> bool:
+        """Whether the two have the same voxel positions, to a hundredth of a voxel."""
+        return self.shape == other.shape and bool((self.corners - other.corners).abs().max() < self.spacing.min() / 100)
+
+    def points(self) -> Tensor:
+        """``(X, Y, Z, 3)`` world position of every voxel."""
+        dtype = torch.promote_types(self.data.dtype, torch.float32)
+        axes = [torch.arange(size, dtype=dtype, device=self.data.device) for size in self.shape]
+        return transform_points(self.affine.to(axes[0]), torch.stack(torch.meshgrid(axes, indexing="ij"), -1))
+
+    def contains(self, points: Tensor) -> Tensor:
+        """``(...,)`` whether each of ``(..., 3)`` world points is in the field of view."""
+        return (transform_points(self._world_to_grid.to(points.dtype), points).abs() <= 1).all(-1)
+
+    def sample(self, points: Tensor, mode: str = "bilinear", padding: str = "border") -> Tensor:
+        """Interpolate at ``(..., 3)`` world points; differentiable in the voxels and the points.
+
+        Returns:
+            ``(...,)`` values in the points' dtype, or ``(..., C)`` if the volume has channels.
+        """
+        grid = transform_points(self._world_to_grid.to(points.dtype), points.reshape(-1, 3))
+        voxels = self.channels.to(points.dtype)
+        # On a CPU, grid_sample gives each item of a batch to one thread, so deal the points into a batch.
+        parts = 1 if voxels.requires_grad or not voxels.is_cpu else math.gcd(len(grid), 2 * torch.get_num_threads())
+        batch = voxels.expand(parts, *voxels.shape)
+        values = F.grid_sample(batch, grid.view(parts, 1, 1, -1, 3), mode, padding, align_corners=False)
+        return values.movedim(1, -1).reshape(points.shape[:-1] + self.data.shape[:-3])
+
+    def crop(self, start: Sequence[int], stop: Sequence[int]) -> Volume:
+        """A view of the voxels from ``start`` up to ``stop``."""
+        shift = homogeneous(torch.eye(3, dtype=torch.float64), torch.tensor(start, dtype=torch.float64))
+        return Volume(self.data[(..., *map(slice, start, stop))], self.affine @ shift)
+
+    def around(self, points: Tensor, margin: float) -> Volume:
+        """A view, never empty, of the voxels within ``margin`` mm of the bounding box of ``(..., 3)`` world points."""
+        inverse = self.affine.inverse()
+        voxels = transform_points(inverse, points.detach().reshape(-1, 3).to("cpu", torch.float64))
+        reach, last = margin * inverse[:3, :3].norm(dim=1), torch.tensor(self.shape) - 1
+        start = (voxels.amin(0) - reach).floor().clamp_min(0).minimum(last)
+        stop = (voxels.amax(0) + reach).ceil().clamp_min(0).minimum(last) + 1
+        return self.crop(start.long().tolist(), stop.long().tolist())
+
+    def trimmed(self) -> Volume:
+        """A view of the smallest box that holds every non-zero voxel of a mask that has some."""
+        mask = self.data.bool().view(torch.uint8)
+        plane = mask.amax(0)
+        used = [line.nonzero()[:, 0] for line in (mask.amax((1, 2)), plane.amax(1), plane.amax(0))]
+        return self.crop([int(line[0]) for line in used], [int(line[-1]) + 1 for line in used])
+
+    def padded(self, voxels: int) -> Volume:
+        """The volume inside a border of zeros."""
+        shift = homogeneous(torch.eye(3, dtype=torch.float64), torch.full((3,), -voxels, dtype=torch.float64))
+        return Volume(F.pad(self.data, [voxels] * 6), self.affine @ shift)
+
+
+def _box_corners(low: Tensor, high: Tensor) -> Tensor:
+    return torch.tensor(list(itertools.product(*zip(low.tolist(), high.tolist(), strict=True))), dtype=torch.float64)
+
+
+def world_grid(points: Tensor, spacing: float, margin: float = 0.0) -> Volume:
+    """A volume of zeros, with axes along R, A and S, that covers ``(..., 3)`` points and a margin in mm."""
+    low, high = points.detach().reshape(-1, 3).to("cpu", torch.float64).aminmax(dim=0)
+    size = ((high - low + 2 * margin) / spacing - 1e-3).ceil() + 1
+    affine = homogeneous(spacing * torch.eye(3, dtype=torch.float64), (low + high - (size - 1) * spacing) / 2)
+    return Volume(points.new_zeros(()).expand(size.long().tolist()), affine)

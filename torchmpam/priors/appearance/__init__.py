@@ -1,0 +1,1 @@
+"""What the organ's boundary and its surroundings look like."""

@@ -1,0 +1,119 @@
+"""A small network that tells, from what surrounds a point, where the point lies in or near the organ."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchmpam.geometry.profiles import sample_profiles
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.volume import Volume, world_grid
+from torchmpam.priors.appearance.evidence import Evidence
+from torchmpam.priors.intensity import Scan
+from torchmpam.priors.terms import BoundTerm, EnergyTerm, LocalEnergy, Search
+from torchmpam.settings import Settings
+
+NEAR = 2.0
+"""Points within this many organ radii of the organ's centre learn to say where they are."""
+
+
+@dataclass(frozen=True)
+class ContextConfig(Settings):
+    """The context network.
+
+    Args:
+        cell: The resolution of its finest level, in organ radii; never less than a voxel.
+        levels: How many levels it reads, each twice as coarse and as wide as the last.
+        probes: How many places it reads on each level.
+        hidden: The width of its hidden layers.
+        weight: How many independent measurements its region term is worth against the shape prior.
+    """
+
+    cell: float = 0.08
+    levels: int = 4
+    probes: int = 64
+    hidden: int = 192
+    weight: float = 300.0
+
+    may_be_zero = ("weight",)
+
+    def spacings(self, radius: float, voxel: float) -> tuple[float, ...]:
+        """The mm between voxels at each level, finest first."""
+        return tuple(max(self.cell * radius, voxel) * 2**level for level in range(self.levels))
+
+
+class Whereabouts(NamedTuple):
+    """What the network says of ``(...,)`` points."""
+
+    position: Tensor
+    """``(..., 3)`` in the reference's frame, in organ radii."""
+    log_error: Tensor
+    """``(...,)`` log of the mean error that it expects in each coordinate."""
+    near: Tensor
+    """``(...,)`` log odds of being near the organ."""
+    inside: Tensor
+    """``(...,)`` log odds of being inside it."""
+
+
+class ContextModel(EnergyTerm):
+    """Reads a fixed constellation of places around a point. Its answers vote for the pose, and give a region term.
+
+    Args:
+        config: The settings.
+        spacings: The mm between voxels at each level, finest first.
+        channels: How many channels a scan has.
+    """
+
+    constellation: Tensor
+
+    def __init__(self, config: ContextConfig, spacings: Sequence[float], channels: int) -> None:
+        super().__init__()
+        self.config, self.spacings = config, tuple(spacings)
+        uniform = torch.quasirandom.SobolEngine(3).draw(config.levels * config.probes + 1)[1:]
+        normal = torch.special.ndtri(uniform).view(config.levels, config.probes, 3)
+        self.register_buffer("constellation", 2 * normal * torch.tensor(self.spacings)[:, None, None])
+        self.network = nn.Sequential(
+            nn.Linear(config.levels * config.probes * channels, config.hidden),
+            nn.SiLU(),
+            nn.Linear(config.hidden, config.hidden),
+            nn.SiLU(),
+            nn.Linear(config.hidden, config.hidden),
+            nn.SiLU(),
+            nn.Linear(config.hidden, 6),
+        )
+
+    def forward(self, readings: Tensor) -> Whereabouts:
+        """Interpret ``(..., levels * probes, C)`` intensities."""
+        output = self.network(readings.flatten(-2))
+        return Whereabouts(output[..., :3], *output[..., 3:].unbind(-1))
+
+    def survey(self, levels: Sequence[Volume], points: Tensor) -> Whereabouts:
+        """Where ``(N, 3)`` points of a scan are, given its pyramid at :attr:`spacings`."""
+        answers = []
+        for part in points.split(2048 if points.is_cpu else 2**16):
+            places = zip(levels, self.constellation, strict=True)
+            answers.append(self(torch.cat([level.sample(part[:, None] + offsets) for level, offsets in places], 1)))
+        return Whereabouts(*(torch.cat(parts) for parts in zip(*answers, strict=True)))
+
+    def bind(self, scan: Scan, start: Surface) -> BoundTerm:
+        """The region term: each vertex is drawn to where the inside's probability falls along its normal."""
+        step, reach = self.spacings[0], 8
+        grid = world_grid(start.vertices, 1.25 * step, margin=reach * step)
+        inside = self.survey(scan.pyramid(self.spacings), grid.points().view(-1, 3)).inside
+        odds = grid.with_data(inside.view(grid.shape))
+        offsets = (torch.arange(2 * reach + 2).to(inside) - reach - 0.5) * step
+
+        def near(surface: Surface, search: Search) -> LocalEnergy:
+            if search.scale > 0:
+                return LocalEnergy(lambda s: s.vertices.sum((-1, -2)) * 0)
+            points, normals = surface.vertices[: search.vertices], surface.normals()[: search.vertices]
+            falls = (-sample_profiles(odds, points, normals, offsets).sigmoid().diff()).clamp_min(0)
+            falls = falls / falls.sum(-1, keepdim=True).clamp_min(1)
+            evidence = Evidence(points, normals, step, falls, scan.volume.contains(points))
+            return evidence.local_energy(search.width, self.config.weight)
+
+        return near

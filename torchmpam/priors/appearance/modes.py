@@ -1,0 +1,55 @@
+"""The MPAM at one scale: Gaussian profile modes, and each vertex's weights over them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from torchmpam.clustering.mixture import Gaussians
+
+
+class ProfileModes(nn.Module):
+    """score(x, v) = log Σ_k weight(v, k) exp(-Mahalanobis_k(x) / 2), with diagonal plus low-rank precisions.
+
+    Args:
+        means: ``(K, D)``.
+        diagonals: ``(K, D)`` square roots of the diagonal parts of the precisions.
+        factors: ``(R, K, D)`` the rows U of their low-rank parts UᵀU.
+        weights: ``(H, K)`` log weights, as coefficients of the surface's first harmonics, so that they vary smoothly.
+    """
+
+    def __init__(self, means: Tensor, diagonals: Tensor, factors: Tensor, weights: Tensor) -> None:
+        super().__init__()
+        self.means, self.diagonals = nn.Parameter(means), nn.Parameter(diagonals)
+        self.factors, self.weights = nn.Parameter(factors), nn.Parameter(weights)
+
+    @classmethod
+    def from_clusters(cls, modes: Gaussians, posteriors: Tensor, harmonics: Tensor, rank: int) -> ProfileModes:
+        """Start from clusters and their ``(V, K)`` posteriors on the reference, whose ``(V, H)`` harmonics are given.
+
+        A profile's samples are far from independent, so the distances are tempered to count as a few dimensions.
+        """
+        temper = 4 / modes.means.shape[1]
+        variances, axes = torch.linalg.eigh(modes.covariances)
+        # Of the leading axes, the later ones say most about position and are still more signal than noise.
+        factors = (axes * (temper / variances[:, None]).sqrt())[..., -rank:].permute(2, 0, 1)
+        diagonals = (temper / modes.covariances.diagonal(dim1=1, dim2=2)).sqrt()
+        smooth = harmonics @ (harmonics.mT @ posteriors) / len(harmonics)
+        weights = harmonics.mT @ (smooth.clamp_min(0) + 0.3 / posteriors.shape[1]).log() / len(harmonics)
+        return cls(modes.means.clone(), diagonals, factors.contiguous(), weights)
+
+    def mahalanobis(self, profiles: Tensor) -> Tensor:
+        """``(..., K)`` squared distances of ``(..., D)`` profiles."""
+        precisions, factors = self.diagonals.square(), self.factors
+        linear = nn.functional.linear
+        distances = linear(profiles, -2 * precisions * self.means, (precisions * self.means.square()).sum(-1))
+        projected = linear(profiles, factors.flatten(0, 1), -(factors * self.means).sum(-1).flatten())
+        low_rank = (projected * projected).unflatten(-1, factors.shape[:2]).sum(-2)
+        return distances + linear(profiles * profiles, precisions) + low_rank
+
+    def forward(self, profiles: Tensor, harmonics: Tensor) -> Tensor:
+        """``(..., N, T)`` scores of ``(..., N, T, D)`` profiles, at vertices with ``(N, H)`` values of the harmonics."""
+        joint = (harmonics @ self.weights)[..., None, :].add(self.mahalanobis(profiles), alpha=-0.5)
+        peak = joint.detach().amax(-1, keepdim=True)
+        # This is logsumexp, without the denormal floats that make it several times slower on a CPU.
+        return (joint - peak).clamp_min(-25).exp().sum(-1).log() + peak[..., 0]

@@ -1,0 +1,57 @@
+"""The rays along which the MPAM looks, and the profiles that it cuts from them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchmpam.geometry.profiles import parallel_rays, sample_profiles
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.volume import Volume
+from torchmpam.priors.intensity import interior_points
+from torchmpam.settings import Settings
+
+
+@dataclass(frozen=True)
+class RayConfig(Settings):
+    """The layout of a profile. Lengths are in samples.
+
+    Args:
+        inward: Samples inside the boundary.
+        outward: Samples outside it.
+        reach: How far each way along a normal the boundary is sought.
+        side_distance: How far the four side rays are from the middle one.
+        linear_range: Differences from the organ's intensity beyond this, in quarters of the window, are compressed.
+    """
+
+    inward: int = 6
+    outward: int = 5
+    reach: int = 7
+    side_distance: float = 2.5
+    linear_range: float = 0.2
+
+    may_be_zero = ("inward", "outward")
+
+    @property
+    def length(self) -> int:
+        return self.inward + 1 + self.outward
+
+
+def organ_intensity(level: Volume, surface: Surface) -> Tensor:
+    """``(C,)`` the median just inside a single surface. Profiles are relative to it, so contrast agent matters less."""
+    points = interior_points(surface)
+    values = level.sample(points)
+    return values.where(level.contains(points)[:, None], torch.nan).nanmedian(0).values.nan_to_num(0.0)
+
+
+def cast_rays(level: Volume, points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig) -> Tensor:
+    """``(..., 5, L, C)`` intensities along five parallel rays, long enough for a profile at each offset within reach."""
+    offsets = torch.arange(-reach - config.inward, reach + config.outward + 1, dtype=points.dtype, device=points.device)
+    origins = parallel_rays(points, normals, config.side_distance * step)
+    return sample_profiles(level, origins, normals[..., None, :], offsets * step)
+
+
+def cut_profiles(rays: Tensor, config: RayConfig) -> Tensor:
+    """``(..., T, D)`` the profile at each offset of ``(..., 5, L, C)`` rays that are relative to the organ's intensity."""
+    compressed = rays * (rays.abs() + config.linear_range).rsqrt()
+    return compressed.unfold(-2, config.length, 1).movedim(-3, -4).flatten(-3)

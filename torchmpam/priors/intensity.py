@@ -1,0 +1,111 @@
+"""The intensity normalisation that an atlas stores, and scans prepared with it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchmpam.errors import InputError
+from torchmpam.geometry.resampling import downsample
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.volume import Volume
+
+_PROBES = 48  # A scan's own statistics come from a lattice of this many points along each axis.
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """Clips intensities to a window for each channel, and maps the window to [-2, 2].
+
+    The window holds the organ's intensities and a wide range on either side, but nothing that the training scans did
+    not have. So an atlas from clipped CT sees a full-range scan just as it saw its own.
+
+    Args:
+        by_scan: Whether each scan is first standardised by its own foreground, as MR needs. CT keeps its units.
+        low: The window's lower end, for each channel.
+        high: Its upper end.
+    """
+
+    by_scan: bool
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+    @classmethod
+    def of_case(cls, volume: Volume, surface: Surface, by_scan: bool) -> Normalisation:
+        """The window for one labelled scan."""
+        values = _probe(volume)
+        organ = volume.with_data(volume.channels).sample(interior_points(surface), "nearest").nanmedian(0).values
+        centre, spread = _foreground(values) if by_scan else (0.0, 1.0)
+        # Soft tissue and fat lie within 250 HU of any soft organ.
+        values, organ, reach = (values - centre) / spread, (organ - centre) / spread, 3.0 if by_scan else 250.0
+        low = values.nanquantile(0.001, dim=0).maximum(organ - reach)
+        high = values.nanquantile(0.999, dim=0).maximum(organ).minimum(organ + reach)
+        if not (high > low).all():
+            raise InputError("the image is constant, or has no finite values in the organ")
+        return cls(by_scan, tuple(low.tolist()), tuple(high.tolist()))
+
+    @classmethod
+    def pooled(cls, windows: Sequence[Normalisation]) -> Normalisation:
+        """The window that holds those of several cases."""
+        lows, highs = torch.tensor([(window.low, window.high) for window in windows]).unbind(1)
+        return cls(windows[0].by_scan, tuple(lows.amin(0).tolist()), tuple(highs.amax(0).tolist()))
+
+
+class Scan:
+    """A volume as the priors see it: normalised, at whichever resolutions they ask for."""
+
+    def __init__(self, volume: Volume, normalisation: Normalisation) -> None:
+        if len(volume.channels) != len(normalisation.low):
+            raise InputError(f"the atlas needs {len(normalisation.low)} channel(s), got {len(volume.channels)}")
+        self.volume, self.normalisation = volume, normalisation
+
+    def pyramid(self, spacings: Sequence[float], around: Tensor | None = None, margin: float = 0.0) -> list[Volume]:
+        """``(C, X, Y, Z)`` levels at rising spacings in mm, of the whole scan or of a margin around some points."""
+        volume = self.volume if around is None else self.volume.around(around, margin)
+        levels = [downsample(volume.with_data(volume.channels), spacings[0], self._normalise)]
+        for spacing in spacings[1:]:
+            levels.append(downsample(levels[-1], spacing, torch.as_tensor))
+        return levels
+
+    @cached_property
+    def _window(self) -> Tensor:
+        """``(2, C, 1, 1, 1)`` in the scan's own units."""
+        data = self.volume.data
+        window = torch.tensor([self.normalisation.low, self.normalisation.high], device=data.device)
+        if self.normalisation.by_scan:
+            centre, spread = _foreground(_probe(self.volume))
+            window = centre + spread * window
+        return window.to(torch.promote_types(data.dtype, torch.float32))[..., None, None, None]
+
+    def _normalise(self, voxels: Tensor) -> Tensor:
+        low, high = self._window
+        return ((voxels - (low + high) / 2) * (4 / (high - low))).clamp(-2, 2).nan_to_num(0.0)
+
+
+def interior_points(surface: Surface, count: int = 400) -> Tensor:
+    """About ``count`` points a little way under a single surface, where the organ's own intensity is read."""
+    every = max(1, len(surface.vertices) // count)
+    return (surface.vertices - surface.normals() * surface.radius() / 5)[::every]
+
+
+def _probe(volume: Volume) -> Tensor:
+    """``(N, C)`` values on a lattice that is the same for any order and direction of the axes; NaN if not finite."""
+    values = volume.channels.detach()
+    lines = []
+    for size in volume.shape:
+        half = torch.linspace(0, (size - 1) // 2, min(_PROBES, size + 1) // 2, device=values.device).long()
+        lines.append(torch.cat([half, size - 1 - half]))
+    values = values[:, lines[0][:, None, None], lines[1][:, None], lines[2]].flatten(1).mT.float()
+    return values.where(values.isfinite(), torch.nan)
+
+
+def _foreground(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation of ``(N, C)`` values, without the air around a patient and the brightest spots."""
+    darkest, brightest = values.nanquantile(values.new_tensor([0.001, 0.995]), dim=0)
+    tissue = values.minimum(brightest).where(values >= darkest.lerp(brightest, 0.1), torch.nan)
+    centre = tissue.nanmean(0)
+    return centre, (tissue - centre).square().nanmean(0).sqrt().maximum(1e-6 * centre.abs() + 1e-30)

@@ -1,0 +1,1 @@
+"""Which shapes the organ has."""

@@ -1,0 +1,71 @@
+"""The two ways in which a surface moves during segmentation: within the shape model, and freely but smoothly."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.transforms import transform_points
+from torchmpam.priors.shape.model import ShapeModel
+
+_CONJUGATE_GRADIENT_STEPS = 12
+
+
+class ModelDeformation:
+    """The shape model's coefficients, in the pose of a surface."""
+
+    def __init__(self, model: ShapeModel, surface: Surface) -> None:
+        self.pose, self.start = model.encode(surface)
+        self.mean, self.basis = model.reference, model.basis()
+
+    def surface(self, parameters: Tensor) -> Surface:
+        vertices = self.mean.vertices + self.basis.displacements(parameters)
+        return self.mean.with_vertices(transform_points(self.pose, vertices))
+
+    def energy(self, parameters: Tensor) -> Tensor:
+        return parameters.square().sum(-1) / 2
+
+    def preconditioner(self, normals: Tensor, stiffness: Tensor) -> Callable[[Tensor], Tensor]:
+        jacobian = self.basis.along(normals @ self.pose[:3, :3] * stiffness[:, None].sqrt())
+        hessian = jacobian.mT @ jacobian
+        # The translations are so stiff that rounding would otherwise make the matrix indefinite.
+        factor = torch.linalg.cholesky_ex(hessian + torch.diag(1 + 1e-4 * hessian.diagonal())).L
+        return lambda gradient: torch.cholesky_solve(gradient[:, None], factor)[:, 0]
+
+
+class NormalDeformation:
+    """A height along each normal of a surface, held down by springs and smoothed by a membrane.
+
+    Args:
+        surface: Where the heights are zero.
+        spring: The energy is spring / 2 Σ height²,
+        tension: plus tension / 2 Σ over edges (difference in height)².
+    """
+
+    def __init__(self, surface: Surface, spring: float, tension: float) -> None:
+        self.base, self.normals, self.spring, self.tension = surface, surface.normals(), spring, tension
+        self.start = torch.zeros_like(surface.vertices[:, 0])
+
+    def surface(self, parameters: Tensor) -> Surface:
+        return self.base.with_vertices(self.base.vertices + parameters[..., None] * self.normals)
+
+    def energy(self, parameters: Tensor) -> Tensor:
+        return (parameters * self._restoring(parameters)).sum(-1) / 2
+
+    def preconditioner(self, normals: Tensor, stiffness: Tensor) -> Callable[[Tensor], Tensor]:
+        stiffness = torch.nn.functional.pad(stiffness, (0, len(self.start) - len(stiffness)))
+
+        def solve(gradient: Tensor) -> Tensor:
+            step, residual, direction = torch.zeros_like(gradient), gradient, gradient
+            for _ in range(_CONJUGATE_GRADIENT_STEPS):
+                product, norm = stiffness * direction + self._restoring(direction), residual @ residual
+                length = norm / (direction @ product + 1e-30)
+                step, residual = step + length * direction, residual - length * product
+                direction = residual + (residual @ residual) / (norm + 1e-30) * direction
+            return step
+
+        return solve
+
+    def _restoring(self, heights: Tensor) -> Tensor:
+        return self.spring * heights + self.tension * self.base.topology.laplacian(heights[..., None])[..., 0]

@@ -1,0 +1,61 @@
+"""What the minimiser asks of energy terms and of shape priors."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.volume import Volume
+from torchmpam.priors.intensity import Scan
+
+
+class Search(NamedTuple):
+    """How one step of the minimiser looks for the boundary."""
+
+    scale: int
+    """Which of the appearance prior's scales; 0 is the coarsest."""
+    vertices: int
+    """How many of the surface's first vertices look."""
+    width: float
+    """How far from a vertex a likely boundary still pulls it, in samples (w)."""
+
+
+class LocalEnergy(NamedTuple):
+    """An energy term as it is near one surface, cheap enough to evaluate many times."""
+
+    value: Callable[[Surface], Tensor]
+    """``(...,)`` one value for each surface of a batch."""
+    stiffness: Tensor | float = 0.0
+    """``(V,)`` its curvature along each normal, where that is known. It only speeds the minimiser up."""
+
+
+BoundTerm = Callable[[Surface, Search], LocalEnergy]
+"""An energy term that has been given its scan."""
+
+
+class EnergyTerm(nn.Module):
+    """A term of the segmentation energy. A subclass needs only :meth:`energy`."""
+
+    def energy(self, mesh: Surface, volume: Volume) -> Tensor:
+        """``(...,)`` one value for each surface of a batch. One standard deviation along a shape mode costs 1/2."""
+        raise NotImplementedError
+
+    def bind(self, scan: Scan, start: Surface) -> BoundTerm:
+        """Do, once, the work that serves every surface near ``start`` in this scan."""
+        return lambda surface, search: LocalEnergy(lambda moved: self.energy(moved, scan.volume))
+
+
+class Deformation(Protocol):
+    """The shapes that a prior allows near one surface, as a function of ``(..., P)`` parameters."""
+
+    start: Tensor
+    """``(P,)`` the parameters of the nearest such shape."""
+
+    def surface(self, parameters: Tensor) -> Surface: ...
+
+    def energy(self, parameters: Tensor) -> Tensor:
+        """``(...,)`` the internal energy."""
+
+    def preconditioner(self, normals: Tensor, stiffness: Tensor) -> Callable[[Tensor], Tensor]:
+        """Turns a gradient into a Gauss-Newton step, given the external energy's curvature along ``(V, 3)`` normals."""

@@ -1,0 +1,77 @@
+"""The reference surface: the mean of the training shapes, and its registration to each of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from torchmpam.geometry.meshing import remesh
+from torchmpam.geometry.pairwise import spread_order
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.transforms import fit_transform, transform_points
+from torchmpam.progress import ForEach, silently
+from torchmpam.registration.currents import CurrentsConfig, register_currents
+from torchmpam.registration.gmm import gmm_rigid
+from torchmpam.settings import Settings
+
+_RIGID_POINTS = 300
+
+
+@dataclass(frozen=True)
+class ReferenceConfig(Settings):
+    """Building the reference surface.
+
+    Args:
+        vertices: The most vertices that it gets. It has fewer where an edge would be shorter than a voxel.
+        rounds: How often it is registered to the cases and replaced by their mean.
+        round_cases: The most cases in one round; the mean of more hardly differs.
+        round_levels: How many of the coarsest currents levels a round uses.
+        currents: The registration.
+    """
+
+    vertices: int = 4000
+    rounds: int = 2
+    round_cases: int = 8
+    round_levels: int = 3
+    currents: CurrentsConfig = field(default_factory=CurrentsConfig)
+
+    may_be_zero = ("rounds",)
+
+
+def register_surface(reference: Surface, target: Surface, config: CurrentsConfig | None = None) -> Surface:
+    """Scale a reference to the target's volume, align it rigidly, and deform it onto the target."""
+    scaled = reference.with_vertices(reference.vertices * (target.radius() / reference.radius()))
+    samples = (surface.vertices[spread_order(surface.vertices, _RIGID_POINTS)] for surface in (scaled, target))
+    return register_currents(scaled.transformed(gmm_rigid(*samples).matrix), target, config)
+
+
+def build_reference(
+    surfaces: Sequence[Surface], config: ReferenceConfig | None = None, for_each: ForEach = silently
+) -> Surface:
+    """The mean of surfaces of any topologies, at their mean size and orientation, centred on the origin.
+
+    Its vertices are in farthest-point order, so the first n of them are an even sample for coarse work.
+    """
+    config = config or ReferenceConfig()
+    coarse = replace(config.currents, widths=config.currents.widths[: config.round_levels])
+    radius = torch.stack([surface.radius() for surface in surfaces]).mean()
+    reference = _most_typical(surfaces)
+    vertices = len(reference.vertices)
+    for index in range(config.rounds if len(surfaces) > 1 else 0):
+        chosen = [surfaces[(index * config.round_cases + k) % len(surfaces)] for k in range(config.round_cases)]
+        register = partial(register_surface, reference, config=coarse)
+        registered = for_each(register, chosen[: len(surfaces)], f"Averaging shapes, round {index + 1}")
+        shapes = torch.stack([surface.vertices for surface in registered])
+        mean = transform_points(fit_transform(shapes, shapes.mean(0), "rigid"), shapes).mean(0)
+        reference = remesh(reference.with_vertices(mean), vertices)
+    order = spread_order(reference.vertices, len(reference.vertices))
+    centred = (reference.vertices - reference.vertices.mean(0)) * (radius / reference.radius())
+    return Surface(centred[order], order.argsort()[reference.faces])
+
+
+def _most_typical(surfaces: Sequence[Surface]) -> Surface:
+    """Of the surfaces with the fewest handles, the one whose second moments are nearest the mean, whatever its size."""
+    moments = torch.stack([surface.vertices.mT.cov() / surface.radius() ** 2 for surface in surfaces])
+    oddness = (moments - moments.mean(0)).norm(dim=(1, 2)).tolist()
+    return surfaces[min(range(len(surfaces)), key=lambda index: (surfaces[index].topology.genus, oddness[index]))]

@@ -1,0 +1,69 @@
+"""Finding the organ in a whole scan, by votes from context."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchmpam.geometry.pairwise import kernel_sum
+from torchmpam.geometry.transforms import fit_transform, homogeneous, transform_points
+from torchmpam.geometry.volume import Volume, world_grid
+from torchmpam.priors.appearance.context import ContextModel, Whereabouts
+
+# All in organ radii.
+_VOTER_SPACING, _VOTE_WIDTH, _CANDIDATES_APART = 0.5, 0.3, 1.2
+_MOST_VOTERS = 1000
+# The expected error of a position is never trusted below this.
+_LEAST_ERROR = 0.05
+
+
+def candidate_poses(
+    context: ContextModel, levels: Sequence[Volume], radius: float, count: int
+) -> tuple[Tensor, Tensor]:
+    """The likeliest places of the organ, best first.
+
+    Points all over the scan say where they lie relative to the organ, and so vote for its centre. Around each peak of
+    the votes, a denser set of points then gives a whole affine pose.
+
+    Returns:
+        ``(count, 4, 4)`` poses of the reference, and ``(count,)`` the weight of the votes for each.
+    """
+    like = levels[0].data
+    points = world_grid(levels[0].corners.to(like), _VOTER_SPACING * radius).points().view(-1, 3)
+    said = context.survey(levels, points)
+    weights, voters = (_trust(said) * levels[0].contains(points)).topk(min(_MOST_VOTERS, len(points)))
+    votes = (points - radius * said.position)[voters]
+    density = kernel_sum(votes, votes, weights[:, None], _VOTE_WIDTH * radius)[:, 0]
+    poses, strengths = [], []
+    for _ in range(count):
+        strength, peak = density.max(0, keepdim=True)
+        poses.append(_pose_at(context, levels, votes[peak][0], radius))
+        strengths.append(strength)
+        density = density * ((votes - votes[peak]).norm(dim=1) > _CANDIDATES_APART * radius)
+    return torch.stack(poses), torch.cat(strengths)
+
+
+def _trust(said: Whereabouts) -> Tensor:
+    return said.near.sigmoid() / (1 + (said.log_error.exp() / _LEAST_ERROR).square())
+
+
+def _pose_at(context: ContextModel, levels: Sequence[Volume], centre: Tensor, radius: float) -> Tensor:
+    """A robust affine regression of points near a centre on the positions that they report."""
+    line = torch.linspace(-1.4 * radius, 1.4 * radius, 11, dtype=centre.dtype, device=centre.device)
+    points = centre + torch.cartesian_prod(line, line, line)
+    said = context.survey(levels, points)
+    positions, trust = radius * said.position, _trust(said) * levels[0].contains(points) + 1e-9
+    plain = homogeneous(torch.eye(3, dtype=centre.dtype, device=centre.device), -centre)
+    inverse = plain
+    for _ in range(5):
+        misfit = (transform_points(inverse, points) - positions).norm(dim=1) / (_VOTE_WIDTH * radius)
+        # The positions are the noisy side of the regression, so it runs from the scan to the reference.
+        inverse = fit_transform(points, positions, "affine", trust / (1 + misfit.square()).square())
+    # Where the votes are noise, the fit may be flat or mirrored: bound its stretches, and keep its centre.
+    similar = fit_transform(positions, points, "rigid", trust / (1 + misfit.square()).square())
+    strain = inverse[:3, :3] @ similar[:3, :3]
+    stretches, axes = torch.linalg.eigh((strain + strain.mT) / 2)
+    linear = similar[:3, :3] @ (axes / stretches.clamp(0.75, 1.33)) @ axes.mT
+    weights = trust / (1 + misfit.square()).square()
+    middle = (weights / weights.sum()) @ (points - positions @ linear.mT)
+    return homogeneous(linear, middle)

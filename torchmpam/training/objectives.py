@@ -1,0 +1,129 @@
+"""The losses by which the MPAM learns to find the boundary, and the context model to find the organ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmpam.geometry.profiles import sample_profiles
+from torchmpam.geometry.transforms import rotation_matrix, transform_points
+from torchmpam.priors.appearance.context import NEAR, ContextModel
+from torchmpam.priors.appearance.mpam import MPAM
+from torchmpam.priors.appearance.rays import cast_rays
+from torchmpam.settings import Settings
+from torchmpam.training.cases import TuningCase
+
+
+@dataclass(frozen=True)
+class AugmentationConfig(Settings):
+    """Standard deviations of the random changes made in tuning. Intensities are in quarters of the window.
+
+    Args:
+        tilt: Of a ray's direction, in radians.
+        slide: Of a ray's origin across the normal, in organ radii: the error in correspondence to expect.
+        turn: Of the whole scan, for the context model, in radians about each axis.
+        stretch: Of log length.
+        gain: Of log contrast.
+        bias: Of the organ's own intensity as it is estimated, or for the context model of all intensities.
+        bend: Of a smooth remapping of intensities, which stands for another contrast phase or sequence.
+        noise: Of each sample.
+    """
+
+    tilt: float = 0.25
+    slide: float = 0.12
+    turn: float = 0.15
+    stretch: float = 0.12
+    gain: float = 0.25
+    bias: float = 0.04
+    bend: float = 0.15
+    noise: float = 0.04
+
+    may_be_zero = ("tilt", "slide", "turn", "stretch", "gain", "bias", "bend", "noise")
+
+
+class Draws:
+    """Seeded random numbers on one device."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.device, self.generator = device, torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def index(self, size: int, count: int) -> Tensor:
+        return torch.randint(size, (count,), generator=self.generator, device=self.device)
+
+
+def boundary_loss(
+    mpam: MPAM, scale: int, cases: Sequence[TuningCase], count: int, config: AugmentationConfig, draws: Draws
+) -> Tensor:
+    """The cross-entropy of where the label ends, along ``count`` rays a case that start off the surface."""
+    layout, step = mpam.config.rays, mpam.steps[scale]
+    edges = (torch.arange(2 * layout.reach + 2, device=draws.device) - layout.reach - 0.5) * step
+    rays, inside, harmonics = [], [], []
+    for case in cases:
+        vertex = draws.index(len(case.normals), count)
+        normals = F.normalize(case.normals[vertex] + config.tilt * draws.normal(count, 3), dim=-1)
+        # Most rays hold the boundary; the tails teach the modes to say that it is at no offset.
+        away = 0.6 * layout.reach * step * draws.normal(count, 1) * (1 + 2 * (draws.uniform(count, 1) < 0.1))
+        points = case.surface.vertices[vertex] + away * normals + step * draws.normal(count, 3)
+        directions = normals * (config.stretch * draws.normal(count, 1)).exp()
+        rays.append(cast_rays(case.boundary_levels[scale], points, directions, step, layout.reach, layout) - case.organ)
+        inside.append(sample_profiles(case.mask, points, directions, edges))
+        harmonics.append(mpam.harmonics[vertex])
+    falls = (-torch.cat(inside).diff()).clamp_min(0)
+    truth = torch.cat([falls, (1 - falls.sum(-1, keepdim=True)).clamp_min(0)], -1)
+    varied = _vary_intensities(torch.cat(rays), config, draws)
+    predicted = mpam.log_probabilities(scale, varied, torch.cat(harmonics))
+    return -(F.normalize(truth, p=1, dim=-1) * predicted).sum(-1).mean()
+
+
+def context_loss(
+    context: ContextModel, cases: Sequence[TuningCase], count: int, config: AugmentationConfig, draws: Draws
+) -> Tensor:
+    """The negative log-likelihood of the whereabouts of ``count`` points a case, in randomly warped and cut scans."""
+    readings, positions, inside = [], [], []
+    for case in cases:
+        points = _context_points(case, count, draws)
+        warps = torch.eye(3, device=draws.device) * (config.stretch * draws.normal(count, 1, 1)).exp()
+        warps = rotation_matrix(config.turn * draws.normal(count, 3)) @ (warps + config.stretch / 2 * draws.normal(count, 3, 3))
+        # A shorter scan repeats its last slice, as sampling beyond any scan does.
+        ends = 8 * context.spacings[-1] * draws.uniform(2, count, 1, 3) * points.new_tensor([3.0, 3.0, 1.0])
+        offsets = (context.constellation.flatten(0, 1) @ warps).maximum(-ends[0]).minimum(ends[1])
+        places = (points[:, None] + offsets).chunk(len(case.context_levels), 1)
+        readings.append(torch.cat([level.sample(at) for level, at in zip(case.context_levels, places, strict=True)], 1))
+        positions.append(transform_points(case.to_reference, points))
+        inside.append(case.mask.sample(points, padding="zeros"))
+    position, values = torch.cat(positions), torch.cat(readings)
+    shift = 3 * config.bias * draws.normal(len(values), 1, values.shape[-1])
+    said = context(_vary_intensities(values + 1, config, draws) - 1 + shift)
+    near = (position.norm(dim=-1) < NEAR).float()
+    misplaced = (said.position - position).abs().mean(-1) / said.log_error.exp() + said.log_error
+    return (
+        (near * misplaced).mean()
+        + F.binary_cross_entropy_with_logits(said.near, near)
+        + 3 * F.binary_cross_entropy_with_logits(said.inside, torch.cat(inside))
+    )
+
+
+def _context_points(case: TuningCase, count: int, draws: Draws) -> Tensor:
+    """Half close to the boundary, a quarter in the neighbourhood, and a quarter anywhere in the scan."""
+    level, quarter = case.context_levels[0], count // 4
+    radius = 1 / case.to_reference[:3, :3].norm(dim=0).mean()
+    spread = torch.where(torch.arange(count - quarter, device=draws.device) < quarter, 1.5, 0.25)[:, None] * radius
+    around = case.surface.vertices[draws.index(len(case.normals), len(spread))] + spread * draws.normal(len(spread), 3)
+    voxels = draws.uniform(quarter, 3) * (around.new_tensor(level.shape) - 1)
+    return torch.cat([around, transform_points(level.affine.to(voxels), voxels)])
+
+
+def _vary_intensities(values: Tensor, config: AugmentationConfig, draws: Draws) -> Tensor:
+    """Another gain, bias, tone curve and noise level for each item of an ``(N, ..., C)`` batch."""
+    gain, bias, bend, phase, noise = draws.normal(5, len(values), *[1] * (values.ndim - 2), values.shape[-1])
+    values = values + config.bend * bend * ((2 * values + 3 * phase).sin() - (3 * phase).sin())
+    noise = config.noise * noise * (draws.uniform(*values.shape) - 0.5) * 12**0.5
+    return values * (config.gain * gain).exp() + config.bias * bias + noise
