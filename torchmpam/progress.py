@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -20,7 +23,11 @@ def silently(work: Callable[[Item], Result], items: Sequence[Item], description:
 
 def with_progress(work: Callable[[Item], Result], items: Sequence[Item], description: str) -> list[Result]:
     """A :class:`ForEach` with a progress bar on standard error."""
-    from rich.console import Console
-    from rich.progress import track
+    with progress_bar() as bar:
+        return [work(item) for item in bar.track(items, description=description)]
 
-    return [work(item) for item in track(items, f"{description:<28}", console=Console(stderr=True))]
+
+def progress_bar(shown: bool = True) -> Progress:
+    """The bar that all long work shows."""
+    columns = TextColumn("{task.description:<27}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=Console(stderr=True), disable=not shown, refresh_per_second=4)

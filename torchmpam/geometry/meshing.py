@@ -29,11 +29,13 @@ def mask_to_surface(mask: Volume, vertices: int = 4000) -> Surface:
     if not mask.data.any():
         raise InputError("the mask is empty, so it has no surface")
     organ = mask.to("cpu", torch.bool).trimmed()
-    organ = organ.with_data(torch.from_numpy(_largest_piece(organ.data.numpy()))).trimmed()
+    organ = organ.with_data(torch.from_numpy(largest_piece(organ.data.numpy()))).trimmed()
     radius = (int(organ.data.sum()) * organ.voxel_volume * 3 / (4 * np.pi)) ** (1 / 3)
     cell = _edge_length(_AREA_RATIO * 4 * np.pi * radius**2, max(vertices, 2000)) / 2
     grid = world_grid(organ.corners, cell, margin=float(organ.spacing.max()) + 3 * cell)
-    smooth = downsample(organ.padded(int(3 * cell / organ.spacing.min()) + 1), cell).sample(grid.points(), padding="zeros")
+    smooth = downsample(organ.padded(int(3 * cell / organ.spacing.min()) + 1), cell).sample(
+        grid.points(), padding="zeros"
+    )
     field = ndimage.gaussian_filter(smooth.numpy(), 0.5)
     field -= min(0.5, field.max() / 2)
 
@@ -69,7 +71,8 @@ def _edge_length(area: float, vertices: int) -> float:
     return (area / vertices / (3**0.5 / 2)) ** 0.5
 
 
-def _largest_piece(mask: np.ndarray) -> np.ndarray:
+def largest_piece(mask: np.ndarray) -> np.ndarray:
+    """The largest connected part of a mask."""
     from scipy import ndimage
 
     pieces, count = ndimage.label(mask)
@@ -80,7 +83,7 @@ def _solid(mask: np.ndarray) -> np.ndarray:
     """One piece without cavities; the mask must not touch the array's faces."""
     from scipy import ndimage
 
-    gaps, _ = ndimage.label(~_largest_piece(mask))
+    gaps, _ = ndimage.label(~largest_piece(mask))
     return gaps != gaps[0, 0, 0]
 
 

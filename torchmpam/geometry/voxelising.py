@@ -18,8 +18,8 @@ def surface_to_mask(mesh: AnyMesh, grid: Volume) -> Volume:
 
 
 def _inside(surface: Surface, grid: Volume) -> Tensor:
-    """Count signed crossings along the last axis: the winding number, which is also right where a surface folds."""
-    mask = grid.with_data(torch.zeros(grid.shape, dtype=torch.bool, device=surface.vertices.device))
+    """Count signed crossings along the last axis: the winding number. A part folded inside out is outside."""
+    mask = grid.with_data(torch.zeros_like(grid.channels[0], dtype=torch.bool, device=surface.vertices.device))
     box = mask.around(surface.vertices, 0.0)
     vertices = surface.vertices.detach().double()
     vertices = transform_points(box.affine.inverse().to(vertices), vertices) + vertices.new_tensor(_NUDGE)
@@ -36,7 +36,8 @@ def _inside(surface: Surface, grid: Volume) -> Tensor:
     crossings = torch.zeros((*box.shape[:2], box.shape[2] + 1), dtype=torch.int8, device=vertices.device)
     first_voxel = depth.ceil().clamp(0, box.shape[2]).long()
     crossings.index_put_((*column.unbind(1), first_voxel), areas[:, 0].sign().to(torch.int8), accumulate=True)
-    box.data.copy_(crossings.cumsum(2, dtype=torch.int8)[..., :-1] != 0)
+    entering = -Surface(vertices, surface.topology).volume().sign().to(torch.int8)
+    box.data.copy_(crossings.cumsum(2, dtype=torch.int8)[..., :-1] * entering > 0)
     return mask.data
 
 

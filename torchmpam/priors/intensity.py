@@ -58,10 +58,15 @@ class Normalisation:
 class Scan:
     """A volume as the priors see it: normalised, at whichever resolutions they ask for."""
 
-    def __init__(self, volume: Volume, normalisation: Normalisation) -> None:
+    def __init__(self, volume: Volume, normalisation: Normalisation, dtype: torch.dtype = torch.float32) -> None:
         if len(volume.channels) != len(normalisation.low):
             raise InputError(f"the atlas needs {len(normalisation.low)} channel(s), got {len(volume.channels)}")
-        self.volume, self.normalisation = volume, normalisation
+        self.volume, self.normalisation, self.dtype = volume, normalisation, dtype
+
+    def check_finite(self) -> None:
+        """Scattered voxels that are not finite are filled in, but a scan of nothing else is refused."""
+        if not any(plane.isfinite().any() for plane in self.volume.data.unbind(-1)):
+            raise InputError("the scan has no finite voxel; export it again")
 
     def pyramid(self, spacings: Sequence[float], around: Tensor | None = None, margin: float = 0.0) -> list[Volume]:
         """``(C, X, Y, Z)`` levels at rising spacings in mm, of the whole scan or of a margin around some points."""
@@ -74,16 +79,20 @@ class Scan:
     @cached_property
     def _window(self) -> Tensor:
         """``(2, C, 1, 1, 1)`` in the scan's own units."""
-        data = self.volume.data
-        window = torch.tensor([self.normalisation.low, self.normalisation.high], device=data.device)
+        window = torch.tensor([self.normalisation.low, self.normalisation.high], device=self.volume.data.device)
         if self.normalisation.by_scan:
             centre, spread = _foreground(_probe(self.volume))
             window = centre + spread * window
-        return window.to(torch.promote_types(data.dtype, torch.float32))[..., None, None, None]
+        return window.to(self.dtype)[..., None, None, None]
 
     def _normalise(self, voxels: Tensor) -> Tensor:
         low, high = self._window
-        return ((voxels - (low + high) / 2) * (4 / (high - low))).clamp(-2, 2).nan_to_num(0.0)
+        return ((voxels.to(self.dtype) - (low + high) / 2) * (4 / (high - low))).clamp(-2, 2).nan_to_num(0.0)
+
+
+def looks_like_ct(volume: Volume) -> bool:
+    """Whether a scan is probably in Hounsfield units: only CT has much that is far below zero, as fat and air are."""
+    return bool((_probe(volume) < -50).float().mean() > 0.02)
 
 
 def interior_points(surface: Surface, count: int = 400) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from torchmpam.geometry.meshing import remesh
 from torchmpam.geometry.pairwise import spread_order
@@ -39,11 +40,16 @@ class ReferenceConfig(Settings):
     may_be_zero = ("rounds",)
 
 
-def register_surface(reference: Surface, target: Surface, config: CurrentsConfig | None = None) -> Surface:
-    """Scale a reference to the target's volume, align it rigidly, and deform it onto the target."""
+def align_surface(reference: Surface, target: Surface) -> Surface:
+    """Scale a reference to the target's volume, and align it rigidly."""
     scaled = reference.with_vertices(reference.vertices * (target.radius() / reference.radius()))
     samples = (surface.vertices[spread_order(surface.vertices, _RIGID_POINTS)] for surface in (scaled, target))
-    return register_currents(scaled.transformed(gmm_rigid(*samples).matrix), target, config)
+    return scaled.transformed(gmm_rigid(*samples).matrix)
+
+
+def register_surface(reference: Surface, target: Surface, config: CurrentsConfig | None = None) -> Surface:
+    """Align a reference with a target, and deform it onto it."""
+    return register_currents(align_surface(reference, target), target, config)
 
 
 def build_reference(
@@ -60,14 +66,20 @@ def build_reference(
     vertices = len(reference.vertices)
     for index in range(config.rounds if len(surfaces) > 1 else 0):
         chosen = [surfaces[(index * config.round_cases + k) % len(surfaces)] for k in range(config.round_cases)]
-        register = partial(register_surface, reference, config=coarse)
-        registered = for_each(register, chosen[: len(surfaces)], f"Averaging shapes, round {index + 1}")
-        shapes = torch.stack([surface.vertices for surface in registered])
+        register = partial(_registered_vertices, reference, coarse)
+        shapes = torch.stack(for_each(register, chosen[: len(surfaces)], f"Averaging shapes, round {index + 1}")).to(
+            radius
+        )
         mean = transform_points(fit_transform(shapes, shapes.mean(0), "rigid"), shapes).mean(0)
         reference = remesh(reference.with_vertices(mean), vertices)
     order = spread_order(reference.vertices, len(reference.vertices))
     centred = (reference.vertices - reference.vertices.mean(0)) * (radius / reference.radius())
     return Surface(centred[order], order.argsort()[reference.faces])
+
+
+def _registered_vertices(reference: Surface, config: CurrentsConfig, target: Surface) -> Tensor:
+    """On the CPU, so that ranks can share them."""
+    return register_surface(reference, target, config).vertices.cpu()
 
 
 def _most_typical(surfaces: Sequence[Surface]) -> Surface:

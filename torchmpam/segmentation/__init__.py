@@ -1,1 +1,7 @@
-"""Segmentation."""
+"""Finding the organ in a scan, and fitting the surface to it."""
+
+from torchmpam.segmentation.evolution import EvolutionConfig, evolve
+from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
+from torchmpam.segmentation.minimiser import minimise
+
+__all__ = ["EvolutionConfig", "SegmentationConfig", "Stage", "evolve", "minimise", "run_stages"]

@@ -71,7 +71,9 @@ def evolve(
         poses = placement(genes)
         points = transform_points(poses, model.mean[:count] + (genes[:, 7:] @ moves).unflatten(1, (-1, 3)))
         # A mutation hardly changes the normals in the model's frame, so the parent's serve all.
-        normals = F.normalize(model(parent[7:]).normals()[:count] @ torch.linalg.inv_ex(poses[:, :3, :3]).inverse, dim=-1)
+        normals = F.normalize(
+            model(parent[7:]).normals()[:count] @ torch.linalg.inv_ex(poses[:, :3, :3]).inverse, dim=-1
+        )
         costs = cost(points, normals)
         parent = (-2 * (costs - costs.mean()) / (costs.std() + 1e-9)).softmax(0) @ genes
     return model(parent[7:], placement(parent))

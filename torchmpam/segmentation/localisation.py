@@ -13,6 +13,7 @@ from torchmpam.priors.appearance.context import ContextModel, Whereabouts
 # All in organ radii.
 _VOTER_SPACING, _VOTE_WIDTH, _CANDIDATES_APART = 0.5, 0.3, 1.2
 _MOST_VOTERS = 1000
+_MOST_STRETCH = 1.33
 # The expected error of a position is never trusted below this.
 _LEAST_ERROR = 0.05
 
@@ -53,17 +54,19 @@ def _pose_at(context: ContextModel, levels: Sequence[Volume], centre: Tensor, ra
     points = centre + torch.cartesian_prod(line, line, line)
     said = context.survey(levels, points)
     positions, trust = radius * said.position, _trust(said) * levels[0].contains(points) + 1e-9
-    plain = homogeneous(torch.eye(3, dtype=centre.dtype, device=centre.device), -centre)
-    inverse = plain
+    placed = centre + positions
     for _ in range(5):
-        misfit = (transform_points(inverse, points) - positions).norm(dim=1) / (_VOTE_WIDTH * radius)
-        # The positions are the noisy side of the regression, so it runs from the scan to the reference.
-        inverse = fit_transform(points, positions, "affine", trust / (1 + misfit.square()).square())
-    # Where the votes are noise, the fit may be flat or mirrored: bound its stretches, and keep its centre.
-    similar = fit_transform(positions, points, "rigid", trust / (1 + misfit.square()).square())
-    strain = inverse[:3, :3] @ similar[:3, :3]
-    stretches, axes = torch.linalg.eigh((strain + strain.mT) / 2)
-    linear = similar[:3, :3] @ (axes / stretches.clamp(0.75, 1.33)) @ axes.mT
-    weights = trust / (1 + misfit.square()).square()
-    middle = (weights / weights.sum()) @ (points - positions @ linear.mT)
-    return homogeneous(linear, middle)
+        weights = trust / (1 + ((placed - points).norm(dim=1) / (_VOTE_WIDTH * radius)).square()).square()
+        pose = _bounded_affine(positions, points, weights)
+        placed = transform_points(pose, positions)
+    return pose
+
+
+def _bounded_affine(source: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+    """A rotation after a stretch of limited size: where the votes are noise, a free fit may be flat or mirrored."""
+    rotation = fit_transform(source, target, "rigid", weights)[:3, :3]
+    # The source is the noisy side, so the regression runs towards it.
+    strain = fit_transform(target, source, "affine", weights)[:3, :3] @ rotation
+    shrinkages, axes = torch.linalg.eigh((strain + strain.mT) / 2)
+    linear = rotation @ (axes / shrinkages.clamp(1 / _MOST_STRETCH, _MOST_STRETCH)) @ axes.mT
+    return homogeneous(linear, (weights / weights.sum()) @ (target - source @ linear.mT))

@@ -69,6 +69,8 @@ def initial_modes(
     for case, weights in zip(cases, posteriors, strict=True):
         rays = cast_rays(case.boundary_levels[scale], case.surface.vertices, case.normals, step, 0, config.rays)
         each.append(fit_gaussians(cut_profiles(rays - case.organ, config.rays)[:, 0], weights.to_dense(), _RIDGE))
-    modes, membership = merge_gaussians(Gaussians(*(torch.cat(parts) for parts in zip(*each, strict=True))), config.modes)
+    modes, membership = merge_gaussians(
+        Gaussians(*(torch.cat(parts) for parts in zip(*each, strict=True))), config.modes
+    )
     merged = torch.nn.functional.normalize(torch.cat(list(posteriors), 1) @ membership, p=1, dim=1)
     return ProfileModes.from_clusters(modes, merged, harmonics, config.rank)

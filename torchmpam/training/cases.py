@@ -1,4 +1,4 @@
-"""A training case, reduced to what building and tuning need."""
+"""A training case, reduced to what tuning needs."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchmpam.geometry.resampling import downsample
 from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.transforms import fit_transform
 from torchmpam.geometry.volume import Volume
+from torchmpam.priors import MPAM, ContextModel, Scan
+from torchmpam.priors.appearance.rays import organ_intensity
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,29 @@ class TuningCase:
     to_reference: Tensor
     """``(4, 4)`` from the scan to the reference's frame, in organ radii."""
 
-    def to(self, device: torch.device) -> TuningCase:
-        levels = ([level.to(device) for level in each] for each in (self.boundary_levels, self.context_levels))
-        rest = (each.to(device) for each in (self.mask, self.surface, self.normals, self.organ, self.to_reference))
-        return TuningCase(*levels, *rest)  # type: ignore[arg-type]
+    @classmethod
+    def prepare(
+        cls, scan: Scan, mask: Volume, surface: Surface, reference: Surface, appearance: MPAM, context: ContextModel
+    ) -> TuningCase:
+        levels = list(appearance.bind(scan, surface).levels)
+        label = mask.around(surface.vertices, float(surface.radius()) / 5 + float(mask.spacing.max()))
+        return cls(
+            boundary_levels=levels,
+            context_levels=scan.pyramid(context.spacings),
+            mask=downsample(label, 0.7 * appearance.steps[-1]),
+            surface=surface,
+            normals=surface.normals(),
+            organ=organ_intensity(levels[0], surface),
+            to_reference=fit_transform(reference.vertices / reference.radius(), surface.vertices, "affine").inverse(),
+        )
+
+    @property
+    def fingerprint(self) -> float:
+        """A number that all but surely differs for another scan or label."""
+        return float(self.mask.data.sum() * self.boundary_levels[0].data.square().mean())
+
+    def to(self, device: torch.device | str) -> TuningCase:
+        def moved(part: list[Volume] | Volume | Surface | Tensor) -> object:
+            return [level.to(device) for level in part] if isinstance(part, list) else part.to(device)
+
+        return TuningCase(*map(moved, vars(self).values()))  # type: ignore[arg-type]

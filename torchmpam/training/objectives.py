@@ -69,15 +69,17 @@ def boundary_loss(
     for case in cases:
         vertex = draws.index(len(case.normals), count)
         normals = F.normalize(case.normals[vertex] + config.tilt * draws.normal(count, 3), dim=-1)
-        # Most rays hold the boundary; the tails teach the modes to say that it is at no offset.
+        # Most rays hold the boundary; the tails teach the modes to say which way it lies.
         away = 0.6 * layout.reach * step * draws.normal(count, 1) * (1 + 2 * (draws.uniform(count, 1) < 0.1))
         points = case.surface.vertices[vertex] + away * normals + step * draws.normal(count, 3)
         directions = normals * (config.stretch * draws.normal(count, 1)).exp()
         rays.append(cast_rays(case.boundary_levels[scale], points, directions, step, layout.reach, layout) - case.organ)
         inside.append(sample_profiles(case.mask, points, directions, edges))
         harmonics.append(mpam.harmonics[vertex])
-    falls = (-torch.cat(inside).diff()).clamp_min(0)
-    truth = torch.cat([falls, (1 - falls.sum(-1, keepdim=True)).clamp_min(0)], -1)
+    label = torch.cat(inside)
+    falls, middle = (-label.diff()).clamp_min(0), label[:, layout.reach, None]
+    beyond = (1 - falls.sum(-1, keepdim=True)).clamp_min(0)
+    truth = torch.cat([beyond * (1 - middle), falls, beyond * middle], -1)
     varied = _vary_intensities(torch.cat(rays), config, draws)
     predicted = mpam.log_probabilities(scale, varied, torch.cat(harmonics))
     return -(F.normalize(truth, p=1, dim=-1) * predicted).sum(-1).mean()
@@ -91,7 +93,9 @@ def context_loss(
     for case in cases:
         points = _context_points(case, count, draws)
         warps = torch.eye(3, device=draws.device) * (config.stretch * draws.normal(count, 1, 1)).exp()
-        warps = rotation_matrix(config.turn * draws.normal(count, 3)) @ (warps + config.stretch / 2 * draws.normal(count, 3, 3))
+        warps = rotation_matrix(config.turn * draws.normal(count, 3)) @ (
+            warps + config.stretch / 2 * draws.normal(count, 3, 3)
+        )
         # A shorter scan repeats its last slice, as sampling beyond any scan does.
         ends = 8 * context.spacings[-1] * draws.uniform(2, count, 1, 3) * points.new_tensor([3.0, 3.0, 1.0])
         offsets = (context.constellation.flatten(0, 1) @ warps).maximum(-ends[0]).minimum(ends[1])

@@ -9,12 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchmpam.geometry.profiles import sample_profiles
-from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.volume import Volume, world_grid
-from torchmpam.priors.appearance.evidence import Evidence
-from torchmpam.priors.intensity import Scan
-from torchmpam.priors.terms import BoundTerm, EnergyTerm, LocalEnergy, Search
+from torchmpam.geometry.volume import Volume
 from torchmpam.settings import Settings
 
 NEAR = 2.0
@@ -30,16 +25,12 @@ class ContextConfig(Settings):
         levels: How many levels it reads, each twice as coarse and as wide as the last.
         probes: How many places it reads on each level.
         hidden: The width of its hidden layers.
-        weight: How many independent measurements its region term is worth against the shape prior.
     """
 
     cell: float = 0.08
     levels: int = 4
     probes: int = 64
     hidden: int = 192
-    weight: float = 300.0
-
-    may_be_zero = ("weight",)
 
     def spacings(self, radius: float, voxel: float) -> tuple[float, ...]:
         """The mm between voxels at each level, finest first."""
@@ -59,8 +50,8 @@ class Whereabouts(NamedTuple):
     """``(...,)`` log odds of being inside it."""
 
 
-class ContextModel(EnergyTerm):
-    """Reads a fixed constellation of places around a point. Its answers vote for the pose, and give a region term.
+class ContextModel(nn.Module):
+    """Reads a fixed constellation of places around a point. Its answers vote for the organ's pose.
 
     Args:
         config: The settings.
@@ -98,22 +89,3 @@ class ContextModel(EnergyTerm):
             places = zip(levels, self.constellation, strict=True)
             answers.append(self(torch.cat([level.sample(part[:, None] + offsets) for level, offsets in places], 1)))
         return Whereabouts(*(torch.cat(parts) for parts in zip(*answers, strict=True)))
-
-    def bind(self, scan: Scan, start: Surface) -> BoundTerm:
-        """The region term: each vertex is drawn to where the inside's probability falls along its normal."""
-        step, reach = self.spacings[0], 8
-        grid = world_grid(start.vertices, 1.25 * step, margin=reach * step)
-        inside = self.survey(scan.pyramid(self.spacings), grid.points().view(-1, 3)).inside
-        odds = grid.with_data(inside.view(grid.shape))
-        offsets = (torch.arange(2 * reach + 2).to(inside) - reach - 0.5) * step
-
-        def near(surface: Surface, search: Search) -> LocalEnergy:
-            if search.scale > 0:
-                return LocalEnergy(lambda s: s.vertices.sum((-1, -2)) * 0)
-            points, normals = surface.vertices[: search.vertices], surface.normals()[: search.vertices]
-            falls = (-sample_profiles(odds, points, normals, offsets).sigmoid().diff()).clamp_min(0)
-            falls = falls / falls.sum(-1, keepdim=True).clamp_min(1)
-            evidence = Evidence(points, normals, step, falls, scan.volume.contains(points))
-            return evidence.local_energy(search.width, self.config.weight)
-
-        return near

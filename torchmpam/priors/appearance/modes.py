@@ -11,11 +11,13 @@ from torchmpam.clustering.mixture import Gaussians
 class ProfileModes(nn.Module):
     """score(x, v) = log Σ_k weight(v, k) exp(-Mahalanobis_k(x) / 2), with diagonal plus low-rank precisions.
 
+    Three sets of weights share the modes: for a profile that is centred on the boundary, inside it, and outside it.
+
     Args:
         means: ``(K, D)``.
         diagonals: ``(K, D)`` square roots of the diagonal parts of the precisions.
         factors: ``(R, K, D)`` the rows U of their low-rank parts UᵀU.
-        weights: ``(H, K)`` log weights, as coefficients of the surface's first harmonics, so that they vary smoothly.
+        weights: ``(H, 3, K)`` log weights, as coefficients of the surface's first harmonics, so that they vary smoothly.
     """
 
     def __init__(self, means: Tensor, diagonals: Tensor, factors: Tensor, weights: Tensor) -> None:
@@ -36,7 +38,7 @@ class ProfileModes(nn.Module):
         diagonals = (temper / modes.covariances.diagonal(dim1=1, dim2=2)).sqrt()
         smooth = harmonics @ (harmonics.mT @ posteriors) / len(harmonics)
         weights = harmonics.mT @ (smooth.clamp_min(0) + 0.3 / posteriors.shape[1]).log() / len(harmonics)
-        return cls(modes.means.clone(), diagonals, factors.contiguous(), weights)
+        return cls(modes.means.clone(), diagonals, factors.contiguous(), weights[:, None].repeat(1, 3, 1))
 
     def mahalanobis(self, profiles: Tensor) -> Tensor:
         """``(..., K)`` squared distances of ``(..., D)`` profiles."""
@@ -47,9 +49,13 @@ class ProfileModes(nn.Module):
         low_rank = (projected * projected).unflatten(-1, factors.shape[:2]).sum(-2)
         return distances + linear(profiles * profiles, precisions) + low_rank
 
+    def log_weights(self, harmonics: Tensor) -> Tensor:
+        """``(N, 3, K)`` at vertices with ``(N, H)`` values of the harmonics."""
+        return (harmonics @ self.weights.flatten(1)).unflatten(-1, self.weights.shape[1:]).clamp(-15, 15)
+
     def forward(self, profiles: Tensor, harmonics: Tensor) -> Tensor:
-        """``(..., N, T)`` scores of ``(..., N, T, D)`` profiles, at vertices with ``(N, H)`` values of the harmonics."""
-        joint = (harmonics @ self.weights)[..., None, :].add(self.mahalanobis(profiles), alpha=-0.5)
-        peak = joint.detach().amax(-1, keepdim=True)
-        # This is logsumexp, without the denormal floats that make it several times slower on a CPU.
-        return (joint - peak).clamp_min(-25).exp().sum(-1).log() + peak[..., 0]
+        """``(..., N, T, 3)`` scores of ``(..., N, T, D)`` profiles at vertices with ``(N, H)`` values of the harmonics."""
+        weights, distances = self.log_weights(harmonics).exp(), self.mahalanobis(profiles)
+        least = distances.detach().amin(-1, keepdim=True)
+        # The clamps keep denormal floats away, which are very slow on a CPU.
+        return (((least - distances) / 2).clamp_min(-25).exp() @ weights.mT).log() - least / 2

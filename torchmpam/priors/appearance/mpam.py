@@ -1,5 +1,7 @@
 """The multimodal prior appearance model (MPAM)."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,10 +14,14 @@ from torchmpam.priors.appearance.evidence import Evidence
 from torchmpam.priors.appearance.modes import ProfileModes
 from torchmpam.priors.appearance.rays import RayConfig, cast_rays, cut_profiles, organ_intensity
 from torchmpam.priors.intensity import Normalisation, Scan
-from torchmpam.priors.terms import BoundTerm, EnergyTerm, LocalEnergy, Search
+from torchmpam.priors.terms import EnergyTerm, LocalEnergy, Search
 from torchmpam.registration.icp import matching_vertices
 from torchmpam.settings import Settings
 
+# Neighbouring profiles overlap, so each counts for only part of a vote between inside and outside.
+_REGION_WEIGHT = 0.25
+# What a boundary beyond a ray's end scores. Its value is arbitrary: tuning sets the modes' weights against it.
+_BEYOND_SCORE = -4.5
 _CPU_RAYS = 512  # Scored at a time on a CPU, so that the work stays in its cache.
 
 
@@ -88,42 +94,51 @@ class MPAM(EnergyTerm):
 
         It is differentiable in the vertices, the voxels and the model. Vertices outside the scan feel no force.
         """
-        scan = Scan(volume, self.normalisation)
+        scan = Scan(volume.to(self.vertices.device), self.normalisation, self.vertices.dtype)
 
         def of_one(surface: Surface) -> Tensor:
             surface = surface.to(self.vertices.dtype)
             index = matching_vertices(surface, Surface(self.vertices, self.faces))
-            levels, normals = self.pyramid(scan, surface), surface.normals()
-            organ = organ_intensity(levels[0], surface)
-            costs = []
-            for scale in range(len(self.steps)):
-                evidence = self.search(levels, scale, surface.vertices, normals, organ, index)
-                costs.append((evidence.costs(width=1.5) * evidence.visible).mean())
+            view, normals = self.bind(scan, surface), surface.normals()
+            organ, scales = organ_intensity(view.levels[0], surface), range(len(self.steps))
+            costs = [view.search(scale, surface.vertices, normals, organ, index).mean_cost(1.5) for scale in scales]
             return self.config.weight * torch.stack(costs).mean()
 
         return map_meshes(of_one, mesh)
 
-    def bind(self, scan: Scan, start: Surface) -> BoundTerm:
-        levels = self.pyramid(scan, start)
+    def bind(self, scan: Scan, start: Surface) -> BoundMPAM:
+        return BoundMPAM(self, pyramid_around(scan, start, self.steps, self.config.rays))
 
-        def near(surface: Surface, search: Search) -> LocalEnergy:
-            evidence = self.evidence(levels, surface, search.scale, search.vertices)
-            return evidence.local_energy(search.width, self.config.weight)
+    def log_probabilities(self, scale: int, rays: Tensor, harmonics: Tensor) -> Tensor:
+        """``(N, T + 2)`` that the boundary is at each offset of ``(N, 5, L, C)`` rays, or beyond either end.
 
-        return near
+        An offset is likely if its own profile looks like the boundary, those before it like the inside, and those after
+        it like the outside.
+        """
+        boundary, inside, outside = self.scales[scale](cut_profiles(rays, self.config.rays), harmonics).unbind(-1)
+        odds = nn.functional.pad((inside - outside) * _REGION_WEIGHT, (1, 1))
+        scores = nn.functional.pad(boundary, (1, 1), value=_BEYOND_SCORE) + odds.cumsum(-1) - odds / 2
+        return scores.log_softmax(-1).clamp_min(-30)
 
-    def pyramid(self, scan: Scan, surface: Surface) -> list[Volume]:
-        """One level for each scale, of as much of the scan as a search from a surface may reach."""
-        return pyramid_around(scan, surface, self.steps, self.config.rays)
 
-    def evidence(self, levels: Sequence[Volume], surface: Surface, scale: int, count: int | None = None) -> Evidence:
+@dataclass(frozen=True)
+class BoundMPAM:
+    """An MPAM and the part of a scan that it searches."""
+
+    mpam: MPAM
+    levels: Sequence[Volume]
+    """One for each scale."""
+
+    def __call__(self, surface: Surface, search: Search) -> LocalEnergy:
+        return self.evidence(surface, search.scale, search.vertices).local_energy(search.width, self.mpam.config.weight)
+
+    def evidence(self, surface: Surface, scale: int, count: int | None = None) -> Evidence:
         """Search from the first ``count`` vertices of a single surface that has the reference's topology."""
-        organ = organ_intensity(levels[0], surface)
-        return self.search(levels, scale, surface.vertices[:count], surface.normals()[:count], organ)
+        organ = organ_intensity(self.levels[0], surface)
+        return self.search(scale, surface.vertices[:count], surface.normals()[:count], organ)
 
     def search(
         self,
-        levels: Sequence[Volume],
         scale: int,
         points: Tensor,
         normals: Tensor,
@@ -132,19 +147,15 @@ class MPAM(EnergyTerm):
         reach: int | None = None,
     ) -> Evidence:
         """Search along ``(..., N, 3)`` normals, at the ``(N,)`` reference vertices ``index``, or else the first N."""
-        level, step, config = levels[scale], self.steps[scale], self.config.rays
+        mpam, level = self.mpam, self.levels[scale]
+        step, config = mpam.steps[scale], mpam.config.rays
         rays = cast_rays(level, points, normals, step, config.reach if reach is None else reach, config) - organ
-        harmonics = self.harmonics[: points.shape[-2]] if index is None else self.harmonics[index]
+        harmonics = mpam.harmonics[: points.shape[-2]] if index is None else mpam.harmonics[index]
         harmonics = harmonics.expand(*points.shape[:-1], -1).flatten(0, -2)
         size = _CPU_RAYS if rays.is_cpu else len(harmonics)
         parts = zip(rays.flatten(0, -4).split(size), harmonics.split(size), strict=True)
-        probabilities = torch.cat([self.log_probabilities(scale, *part)[:, :-1].exp() for part in parts])
+        probabilities = torch.cat([mpam.log_probabilities(scale, *part).exp() for part in parts])
         return Evidence(points, normals, step, probabilities.unflatten(0, points.shape[:-1]), level.contains(points))
-
-    def log_probabilities(self, scale: int, rays: Tensor, harmonics: Tensor) -> Tensor:
-        """``(N, T + 1)`` for each offset of ``(N, 5, L, C)`` rays, and last for "at none", whose score is fixed."""
-        scores = self.scales[scale](cut_profiles(rays, self.config.rays), harmonics)
-        return nn.functional.pad(scores, (0, 1), value=-4.0).log_softmax(-1).clamp_min(-30)
 
 
 def pyramid_around(scan: Scan, surface: Surface, steps: Sequence[float], rays: RayConfig) -> list[Volume]:

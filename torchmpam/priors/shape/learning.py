@@ -130,4 +130,6 @@ def _from_shapes(unposed: Tensor, poses: Tensor, modes: int) -> ShapeEstimate:
     left, singular, right = torch.linalg.svd((unposed - mean).flatten(1), full_matrices=False)
     spreads = singular / len(unposed) ** 0.5
     count = min(modes, int((spreads > _SPREAD_FLOOR * spread_of(mean) * len(mean) ** 0.5).sum()))
-    return ShapeEstimate(mean, right[:count].unflatten(1, (-1, 3)), spreads[:count], poses, (left * singular)[:, :count])
+    return ShapeEstimate(
+        mean, right[:count].unflatten(1, (-1, 3)), spreads[:count], poses, (left * singular)[:, :count]
+    )

@@ -68,7 +68,9 @@ class ShapeModel(nn.Module):
     ) -> None:
         super().__init__()
         self.config = config
-        self.mean, self.modes, self.spreads = (nn.Parameter(each, requires_grad=False) for each in (mean, modes, spreads))
+        self.mean, self.modes, self.spreads = (
+            nn.Parameter(each, requires_grad=False) for each in (mean, modes, spreads)
+        )
         self.register_buffer("faces", faces)
         self.register_buffer("harmonics", harmonics)
         self.radius = float(self.reference.radius())
@@ -163,7 +165,9 @@ class ShapeModel(nn.Module):
 def _matched(shape: Tensor, points: Tensor, sigma: Tensor) -> Tensor:
     """Where each point of a shape lies among other points, by correspondence probabilities in both directions."""
     claimed, closest = soft_matches(points, shape, sigma), soft_matches(shape, shape, sigma)
-    return shape + (claimed.sums - claimed.counts[:, None] * closest.targets) / (claimed.counts[:, None] + 0.3 * len(points) / len(shape))
+    return shape + (claimed.sums - claimed.counts[:, None] * closest.targets) / (
+        claimed.counts[:, None] + 0.3 * len(points) / len(shape)
+    )
 
 
 @dataclass(frozen=True)

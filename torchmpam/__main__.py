@@ -1,0 +1,7 @@
+"""``python -m torchmpam``."""
+
+import sys
+
+from torchmpam.cli import main
+
+sys.exit(main())

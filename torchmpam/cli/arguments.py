@@ -1,0 +1,64 @@
+"""The commands' arguments."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="torchmpam", description="Learn an organ from a few labelled scans, and segment it in new ones."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+
+    demo = command("demo", "train, segment and score on synthetic scans")
+    demo.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="default: demo")
+
+    train = command("train", "learn an atlas from labelled scans")
+    _add_dataset(train)
+    train.add_argument("--out", required=True, metavar="FILE", help="the atlas to write, such as liver.mpam")
+    train.add_argument("--config", action="append", default=[], metavar="FILE", help="YAML settings; later files win")
+    train.add_argument("--separate", action="store_true", help="one atlas for each label, in the folder --out")
+    train.add_argument("--resume", action="store_true", help="go on from an interrupted training's last checkpoint")
+
+    segment = command("segment", "find the organ in scans")
+    segment.add_argument("atlas", type=Path, help="an atlas, or a folder of atlases for one label map")
+    segment.add_argument("scans", type=Path, nargs="+", metavar="SCAN_OR_FOLDER")
+    segment.add_argument("--out", type=Path, required=True, metavar="DIR", help="for masks, meshes and a report")
+    segment.add_argument("--start", type=Path, metavar="MASK_OR_FOLDER", help="begin at the pose of a rough mask")
+    segment.add_argument("--references", type=Path, metavar="MASK_OR_FOLDER", help="true labels, for the report")
+    segment.add_argument("--mesh-format", choices=["ply", "stl", "obj", "off", "vtk", "vtp"], default="ply")
+
+    evaluate = command("evaluate", "score predicted masks against reference labels")
+    evaluate.add_argument("predictions", type=Path, help="a mask, or a folder of masks")
+    evaluate.add_argument("references", type=Path, help="a label, or a folder of labels with the same case names")
+    evaluate.add_argument("--out", type=Path, metavar="FILE.csv", help="also write the table")
+    evaluate.add_argument("--tolerance", type=float, default=2.0, metavar="MM", help="of surface Dice; default: 2")
+
+    inspect = command("inspect", "show what an atlas learned")
+    inspect.add_argument("atlas", type=Path)
+    inspect.add_argument("--out", type=Path, metavar="DIR", help="also write atlas.html, with pictures")
+
+    for each in (train, segment, evaluate):
+        each.add_argument(
+            "--label",
+            dest="labels",
+            action="extend",
+            nargs="+",
+            default=[],
+            metavar="NAME_OR_VALUE",
+            help="the organ in the label files; several mean their union; default: all that is not zero",
+        )
+        each.add_argument("--orientation", metavar="RAS", help="where the axes point, for headers that do not say")
+    for each in (train, segment, evaluate, inspect):
+        each.add_argument("--overwrite", action="store_true", help="replace earlier outputs")
+    return parser
+
+
+def _add_dataset(parser: ArgumentParser) -> None:
+    parser.add_argument("dataset", help="a Decathlon or nnU-Net folder, a CSV of pairs, or a folder of scans")
+    parser.add_argument("--label-folder", metavar="DIR", help="the labels of a plain folder of scans")
+    parser.add_argument("--cases", type=int, metavar="N", help="use only the first N cases")
+    parser.add_argument("--modality", type=str.lower, choices=["ct", "mr"], help="if the data set does not say")

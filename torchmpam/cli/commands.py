@@ -1,0 +1,108 @@
+"""What each command does and prints. Each imports only what it needs, since Lightning is slow to load."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING
+
+from torchmpam.progress import with_progress
+
+if TYPE_CHECKING:
+    from torchmpam.metrics import Scores
+    from torchmpam.runs.jobs import TrainingJob
+
+
+def demo(options: Namespace) -> int:
+    from torchmpam.runs.demo import run_demo
+
+    _print_scores(run_demo(options.out, with_progress), tolerance=2.0)
+    print(f"Open {options.out / 'report.html'} to see the results.")
+    return 0
+
+
+def train(options: Namespace) -> int:
+    from torchmpam.runs import training
+
+    job = replace(_job(options, options.config), out=options.out)
+    job = replace(job, resume=job.resume or options.resume, overwrite=job.overwrite or options.overwrite)
+    for each in training.one_job_a_label(job) if options.separate else [job]:
+        summary = training.train(each, with_progress).summary
+        print(f"Wrote {each.out}, from {summary.cases} scan(s). Logs and checkpoints are in {each.out}.run.")
+    return 0
+
+
+def segment(options: Namespace) -> int:
+    from torchmpam.runs.segmenting import SegmentingJob, segment_scans
+
+    job = SegmentingJob(**{field.name: getattr(options, field.name) for field in fields(SegmentingJob)})
+    records = segment_scans(job, with_progress)
+    rows = [
+        [name, each["status"], f"{each['confidence']:.2f}", f"{each['volume_ml']:.1f}", "yes" * each["truncated"]]
+        for name, each in records.items()
+    ]
+    _print_table([["case", "status", "confidence", "ml", "truncated"], *rows])
+    print(f"Open {job.out / 'report.html'} to see the results.")
+    errors = [record["error"] for record in records.values() if record["status"] == "error"]
+    for error in errors:
+        print(f"error: {error}", file=sys.stderr)
+    return 1 if errors else 0
+
+
+def evaluate(options: Namespace) -> int:
+    from torchmpam.io.files import check_outputs
+    from torchmpam.runs import evaluation
+
+    pairs = evaluation.pair_cases(options.predictions, options.references)
+    if options.out:
+        check_outputs([options.out], [path for pair in pairs.values() for path in pair if path], options.overwrite)
+    scores = evaluation.evaluate(pairs, options.labels, options.tolerance, options.orientation, with_progress)
+    _print_scores(scores, options.tolerance)
+    if missing := [name for name, (prediction, _) in pairs.items() if prediction is None]:
+        print(f"warning: counted as failures, having no prediction: {', '.join(missing)}", file=sys.stderr)
+    if options.out:
+        evaluation.write_scores(options.out, scores, options.tolerance)
+    return 0
+
+
+def inspect(options: Namespace) -> int:
+    from torchmpam.atlas import Atlas
+    from torchmpam.io.files import check_outputs
+    from torchmpam.runs.inspection import summarise, write_inspection
+
+    atlas = Atlas.load(options.atlas)
+    for name, value in summarise(atlas).items():
+        print(f"{name + ':':<28}{value}")
+    if options.out:
+        page = options.out / "atlas.html"
+        check_outputs([page], [options.atlas], options.overwrite)
+        write_inspection(atlas, page)
+        print(f"Open {page} to see its modes.")
+    return 0
+
+
+def _job(options: Namespace, configs: list[str]) -> TrainingJob:
+    """The config files' job, with the command's own data options on top."""
+    from torchmpam.runs.jobs import TrainingJob, parse_job
+
+    job = parse_job([word for path in configs for word in ("--config", path)]) if configs else TrainingJob()
+    given = {field.name: getattr(options, field.name) for field in fields(job.data)}
+    given["labels"] = tuple(options.labels) or None
+    return replace(job, data=replace(job.data, **{name: value for name, value in given.items() if value is not None}))
+
+
+def _print_scores(scores: dict[str, Scores], tolerance: float) -> None:
+    from torchmpam.runs.evaluation import convention, mean_scores
+
+    rows = [*scores.items(), (f"mean of {len(scores)}", mean_scores(scores.values()))]
+    header = ["case", "Dice", "surface Dice", "VOE", "SRVD", "ASSD", "RMSD", "HD95", "MSD"]
+    _print_table([header, *([name, *(f"{value:.3f}" for value in each)] for name, each in rows)])
+    print(convention(tolerance))
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    """Plain text that is never wrapped or cut, so that scripts can read it too."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        print(name.ljust(first), *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True)), sep="  ")

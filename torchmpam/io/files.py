@@ -1,0 +1,67 @@
+"""Reading with errors that name the file, and writing that is all or nothing."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torchmpam.errors import InputError
+
+AnyPath = str | os.PathLike[str]
+
+
+@contextmanager
+def naming(path: AnyPath) -> Iterator[None]:
+    """Put a file's name before any :class:`InputError` from the block."""
+    try:
+        yield
+    except InputError as error:
+        raise (error if str(error).startswith(str(path)) else InputError(f"{path}: {error}")) from None
+
+
+@contextmanager
+def reading(path: AnyPath, kind: str) -> Iterator[None]:
+    """Turn whatever a library raises for a missing or damaged file into one line that names it."""
+    with naming(path):
+        if not Path(path).exists():
+            raise InputError("no such file or folder; check the path")
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()
+            raise InputError(f"cannot be read as {kind} ({cause}); check that it is one, and is complete") from error
+
+
+@contextmanager
+def replacing(path: AnyPath) -> Iterator[Path]:
+    """Yield a scratch path of the same name, which takes the place of ``path`` once the block has written it whole."""
+    path = Path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+            scratch = Path(folder, path.name)
+            yield scratch
+            with scratch.open("r+b") as written:
+                os.fsync(written.fileno())
+            scratch.replace(path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror or error}); choose another place") from error
+
+
+def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], overwrite: bool) -> None:
+    """Refuse, before any work is done, to replace an input at all, or an earlier output unless asked to."""
+    protected = {(status.st_dev, status.st_ino) for status in (path.stat() for path in inputs if path.exists())}
+    for path in outputs:
+        if path.is_dir():
+            raise InputError(f"{path}: is a folder, but a file is to be written here; choose another --out")
+        if path.exists():
+            if (path.stat().st_dev, path.stat().st_ino) in protected:
+                raise InputError(f"{path}: is an input, and would be overwritten; choose another --out")
+            if not overwrite:
+                raise InputError(f"{path}: exists already; choose another --out, or add --overwrite")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise InputError(f"{path}: cannot be written, as {folder} is no writable folder; choose another --out")

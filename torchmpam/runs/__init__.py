@@ -1,0 +1,1 @@
+"""Whole jobs on files and folders; each command is one module here."""

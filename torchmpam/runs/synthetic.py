@@ -1,0 +1,68 @@
+"""Made-up CT scans of a made-up organ, for the demo and the tests."""
+
+import json
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmpam.geometry.transforms import homogeneous, rotation_matrix
+from torchmpam.geometry.volume import Volume
+from torchmpam.io import write_volume
+
+_FIELD_OF_VIEW = (260.0, 200.0, 190.0)
+
+
+def synthetic_case(seed: int, spacing: tuple[float, float, float] = (2.0, 2.0, 3.0)) -> tuple[Volume, Volume]:
+    """A scan in HU, and the organ's mask.
+
+    The organ is a dented ellipsoid of varied size, pose, shape and enhancement, with lesions. It touches a neighbour of
+    nearly its own intensity, and has a look-alike on the other side of the spine.
+    """
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).clamp(-2, 2)
+
+    size, steps = torch.tensor(_FIELD_OF_VIEW), torch.tensor(spacing)
+    shape = (size / steps).long().tolist()
+    points = Volume(torch.zeros(shape), homogeneous(steps.diag(), -size / 2)).points()
+    points = points + 3.5 * F.interpolate(normal(1, 3, 7, 6, 6), shape, mode="trilinear")[0].movedim(0, -1)
+
+    def ellipsoid(centre: Tensor | tuple[float, ...], radii: tuple[float, ...], vary: float = 0.0) -> Tensor:
+        """Each voxel's share inside it."""
+        local = (points - torch.as_tensor(centre)) @ rotation_matrix(1.5 * vary * normal(3))
+        distance = (local / (torch.tensor(radii) * (vary * normal(3)).exp())).norm(dim=-1) - 1
+        return (-distance * min(radii) / 0.7).clamp(-20, 20).sigmoid()
+
+    centre, enhancement = torch.tensor([52.0, 0.0, 0.0]) + 7 * normal(3), 110 + 20 * normal()
+    organ = ellipsoid(centre, (34, 38, 52), 0.1) * (
+        1 - ellipsoid(centre + torch.tensor([-36, 8, 0]), (18, 16, 22), 0.1)
+    )
+    layers = [
+        (ellipsoid((0, 0, 0), (124, 92, 900)), 45.0),
+        (ellipsoid((0, 0, 0), (112, 80, 900)), -90.0),
+        (ellipsoid((0, -52, 0), (17, 17, 900)), 400 + 200 * (points[..., 2] / 4).sin()),
+        (ellipsoid(centre + torch.tensor([-12, 22, 52]), (34, 30, 28), 0.1), enhancement - 30),
+        (ellipsoid(torch.tensor([-62, -8, 15]) + 6 * normal(3), (26, 30, 38), 0.1), enhancement + 10),
+        (ellipsoid(torch.tensor([-15, 45, -35]) + 6 * normal(3), (40, 14, 16), 0.2), 20.0),
+        (organ, enhancement),
+        *((organ * ellipsoid(centre + 15 * normal(3), (8, 8, 8), 0.2), 35.0) for _ in range(3)),
+    ]
+    voxels = torch.full(shape, -1000.0)
+    for share, intensity in layers:
+        voxels += share * (intensity - voxels)
+    voxels += (15 + 3 * normal()) * normal(*shape)
+    affine = homogeneous(steps.diag(), 100 * normal(3))
+    return Volume(voxels.round().short(), affine), Volume(organ > 0.5, affine)
+
+
+def write_synthetic_dataset(folder: Path, training: int, test: int) -> None:
+    """In nnU-Net's layout, with the test cases' labels in ``labelsTs``."""
+    for seed in range(training + test):
+        part, (image, mask) = "Tr" if seed < training else "Ts", synthetic_case(seed)
+        write_volume(image, folder / f"images{part}" / f"case{seed + 1}_0000.nii.gz")
+        write_volume(mask, folder / f"labels{part}" / f"case{seed + 1}.nii.gz")
+    description = {"channel_names": {"0": "CT"}, "labels": {"background": 0, "organ": 1}, "file_ending": ".nii.gz"}
+    (folder / "dataset.json").write_text(json.dumps(description | {"numTraining": training}, indent=2))

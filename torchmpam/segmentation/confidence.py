@@ -1,0 +1,67 @@
+"""How far to trust a fitted surface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import median
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.volume import Volume
+from torchmpam.priors.appearance.context import ContextModel
+from torchmpam.priors.appearance.evidence import Evidence
+from torchmpam.priors.appearance.mpam import BoundMPAM
+
+Status = Literal["ok", "doubtful", "not_found"]
+
+_OK, _FOUND = 0.5, 0.1
+_WITNESSES = 600  # Vertices at which the signs are read.
+
+
+class Signs(NamedTuple):
+    """Two independent witnesses to a surface, each from 0 to 1."""
+
+    boundary: float
+    """The MPAM's mean probability that the boundary is within about a sample of a vertex."""
+    context: float
+    """How well the context model agrees on which part of the organ each vertex is."""
+
+    @classmethod
+    def of(cls, surface: Surface, view: BoundMPAM, context: ContextModel, levels: Sequence[Volume]) -> Signs:
+        """Weigh a surface that has the reference's topology; ``levels`` is the context model's pyramid."""
+        evidence = view.evidence(surface, len(view.levels) // 2, _WITNESSES)
+        said, reference = context.survey(levels, evidence.origins), Surface(view.mpam.vertices, view.mpam.faces)
+        errors = (said.position - reference.vertices[:_WITNESSES] / reference.radius()).norm(dim=-1)
+        agreement = said.near.sigmoid() / (1 + (errors / 0.5).square())
+        return cls(*(_visible_mean(values, evidence.visible) for values in (evidence.support(1.0), agreement)))
+
+    @classmethod
+    def typical(cls, signs: Sequence[Signs]) -> Signs:
+        """The median of each sign."""
+        return cls(*map(median, zip(*signs, strict=True)))
+
+
+def confidence_of(signs: Signs, typical: Signs) -> float:
+    """From 0 to 1, by how the signs compare with those of the training scans."""
+    return min(1.0, signs.boundary / typical.boundary)
+
+
+def status_of(confidence: float) -> Status:
+    return "ok" if confidence >= _OK else "doubtful" if confidence >= _FOUND else "not_found"
+
+
+def vertex_uncertainty(evidence: Evidence) -> Tensor:
+    """``(V,)`` the root mean square distance in mm from each vertex to where its boundary may be.
+
+    It cannot exceed the rays' reach, which is its value outside the scan.
+    """
+    offsets = evidence.offsets * evidence.step
+    return torch.where(evidence.visible, (evidence.probabilities @ offsets.square()).sqrt(), offsets[-1])
+
+
+def _visible_mean(values: Tensor, visible: Tensor) -> float:
+    """With less than a third of the surface in view, the rest of that third counts against it."""
+    return float((values * visible).sum() / visible.sum().clamp_min(len(visible) / 3))

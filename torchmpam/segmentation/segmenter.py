@@ -1,0 +1,90 @@
+"""The whole search in one scan: candidate places, the evolutionary search, the minimiser, and the verdict."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchmpam.geometry.intersections import untangle
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.volume import Volume
+from torchmpam.priors.appearance.context import ContextModel
+from torchmpam.priors.appearance.mpam import MPAM, BoundMPAM
+from torchmpam.priors.appearance.rays import organ_intensity
+from torchmpam.priors.intensity import Scan
+from torchmpam.priors.shape.model import ShapeModel
+from torchmpam.priors.terms import BoundTerm, EnergyTerm
+from torchmpam.segmentation.confidence import Signs, vertex_uncertainty
+from torchmpam.segmentation.evolution import evolve
+from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
+from torchmpam.segmentation.localisation import candidate_poses
+
+_SHORT_REACH = 2  # In samples: the evolutionary search asks only whether the boundary is close.
+
+
+class Fit(NamedTuple):
+    """A final surface, and what speaks for it."""
+
+    surface: Surface
+    signs: Signs
+    uncertainty: Tensor
+
+
+class _Attempt(NamedTuple):
+    path: list[Surface]
+    view: BoundMPAM
+    terms: list[BoundTerm]
+
+
+@dataclass
+class Segmenter:
+    """The priors at work on one scan."""
+
+    scan: Scan
+    shape: ShapeModel
+    appearance: MPAM
+    context: ContextModel
+    extra_terms: Sequence[EnergyTerm]
+    config: SegmentationConfig
+
+    @cached_property
+    def context_levels(self) -> list[Volume]:
+        return self.scan.pyramid(self.context.spacings)
+
+    def fit(self, start: Surface | None = None) -> Fit:
+        """Fit from a surface with the reference's topology, or else from the best place in the whole scan."""
+        attempts = [self._attempt(start)] if start else [self._attempt(*each) for each in self._candidates()]
+        best = attempts[0]
+        if len(attempts) > 1:
+            best = max(attempts, key=lambda each: sum(self.signs(each.path[-1], each.view)))
+        path = [*best.path, *self._run(best.path[-1], self.config.stages[1:], best.terms)]
+        surface = untangle(path)
+        uncertainty = vertex_uncertainty(best.view.evidence(surface, len(self.appearance.steps) - 1))
+        return Fit(surface, self.signs(surface, best.view), uncertainty)
+
+    def signs(self, surface: Surface, view: BoundMPAM) -> Signs:
+        return Signs.of(surface, view, self.context, self.context_levels)
+
+    def _candidates(self) -> Iterator[tuple[Surface, Tensor]]:
+        poses, votes = candidate_poses(self.context, self.context_levels, self.shape.radius, self.config.candidates)
+        for pose in poses[votes >= self.config.least_votes * votes[0]]:
+            yield self.shape.reference.transformed(pose), pose
+
+    def _attempt(self, start: Surface, pose: Tensor | None = None) -> _Attempt:
+        """The first stage, after an evolutionary search if the start is only a guess at the ``pose``."""
+        view = self.appearance.bind(self.scan, start)
+        path = [start]
+        if pose is not None:
+            organ = organ_intensity(view.levels[0], start)
+
+            def cost(points: Tensor, normals: Tensor) -> Tensor:
+                return view.search(0, points, normals, organ, reach=_SHORT_REACH).mean_cost(width=1.0)
+
+            path.append(evolve(self.shape, pose, cost, self.config.evolution))
+        terms = [view, *(term.bind(self.scan, path[-1]) for term in self.extra_terms)]
+        return _Attempt([*path, *self._run(path[-1], self.config.stages[:1], terms)], view, terms)
+
+    def _run(self, surface: Surface, stages: Sequence[Stage], terms: Sequence[BoundTerm]) -> Iterator[Surface]:
+        return run_stages(surface, stages, self.shape, self.appearance, terms, self.config)

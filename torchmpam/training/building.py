@@ -1,0 +1,106 @@
+"""Building: the stage of training that fixes the shapes of an atlas's parameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+import torch
+from torch import Tensor
+
+from torchmpam.atlas import Atlas, Summary
+from torchmpam.errors import InputError
+from torchmpam.geometry.harmonics import surface_harmonics
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.voxelising import surface_to_mask
+from torchmpam.io import Case
+from torchmpam.io.files import naming
+from torchmpam.priors import MPAM, ContextModel, Normalisation, Scan, ShapeModel
+from torchmpam.progress import ForEach
+from torchmpam.registration.reference import build_reference, register_surface
+from torchmpam.training.appearance import initial_modes, transfer_posteriors
+from torchmpam.training.cache import Cache
+from torchmpam.training.cases import TuningCase
+from torchmpam.training.config import AtlasConfig
+from torchmpam.training.data import ScanDataModule
+from torchmpam.training.survey import Survey, point_out_odd_cases, survey_case
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Goes through the cases, on the cache's device. What ``for_each`` returns is on the CPU, so ranks can share it."""
+
+    data: ScanDataModule
+    config: AtlasConfig
+    cache: Cache
+    for_each: ForEach
+
+    def build(self) -> tuple[Atlas, list[TuningCase]]:
+        """An atlas that is ready to tune, and the cases to tune it on."""
+        config, device = self.config, self.cache.device
+        surveys = self._survey()
+        surfaces = [survey.surface for survey in surveys]
+        reference = self.cache(build_reference, surfaces, config.reference, for_each=self.for_each)
+
+        def register(surface: Surface) -> Tensor:
+            return self.cache(register_surface, reference, surface, config.reference.currents).vertices.cpu()
+
+        registered = torch.stack(self.for_each(register, surfaces, "Registering the reference")).to(device)
+        shape = ShapeModel.learn(reference, list(registered), config.shape, correspondences=registered)
+
+        normalisation = Normalisation.pooled([survey.normalisation for survey in surveys])
+        sizes = shape.radius, median(survey.voxel for survey in surveys)
+        steps, harmonics = config.appearance.steps(*sizes), surface_harmonics(reference, config.appearance.harmonics)
+        appearance = MPAM(config.appearance, normalisation, steps, [], shape.mean.data.clone(), shape.faces, harmonics)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.seed)
+            context = ContextModel(config.context, config.context.spacings(*sizes), len(normalisation.low))
+        atlas = Atlas(shape, appearance, context, config.segmentation).to(device)
+
+        cases = self.tuning_cases(atlas, registered)
+        posteriors = [
+            transfer_posteriors(survey.posteriors, survey.surface, vertices)
+            for survey, vertices in zip(surveys, registered, strict=True)
+        ]
+        if not any(each.shape[1] for each in posteriors):
+            raise InputError("the images show no boundary where the labels end; check that they belong together")
+        for scale, step in enumerate(steps):
+            appearance.scales.append(initial_modes(cases, posteriors, scale, step, harmonics, config.appearance))
+        atlas.summary = self._summary(surveys, cases)
+        return atlas, cases
+
+    def tuning_cases(self, atlas: Atlas, registered: Tensor) -> list[TuningCase]:
+        """Read the scans at an atlas's resolutions, given its ``(K, V, 3)`` reference registered to each."""
+        reference = atlas.shape_prior.reference.to(self.cache.device)
+
+        def prepare(pair: tuple[Case, Tensor]) -> TuningCase:
+            image, mask = (volume.to(self.cache.device) for volume in self.data.read(pair[0]))
+            scan, surface = Scan(image, atlas.appearance_prior.normalisation), reference.with_vertices(pair[1])
+            return TuningCase.prepare(scan, mask, surface, reference, atlas.appearance_prior, atlas.context).to("cpu")
+
+        pairs = list(zip(self.data.cases, registered.to(self.cache.device), strict=True))
+        return [case.to(self.cache.device) for case in self.for_each(prepare, pairs, "Preparing scans")]
+
+    def _survey(self) -> list[Survey]:
+        by_scan = self.data.check(self.for_each)
+
+        def survey(case: Case) -> Survey:
+            image, mask = (volume.to(self.cache.device) for volume in self.data.read(case))
+            with naming(case.images[0]):
+                return survey_case(image, mask, by_scan, self.config, self.cache).to("cpu")
+
+        surveys = self.data.for_all(survey, self.for_each, "Meshing and clustering")
+        point_out_odd_cases(surveys, [case.name for case in self.data.cases])
+        return [each.to(self.cache.device) for each in surveys]
+
+    def _summary(self, surveys: Sequence[Survey], cases: Sequence[TuningCase]) -> Summary:
+        def dice(case: TuningCase) -> float:
+            inside = surface_to_mask(case.surface, case.mask).data
+            return float(2 * case.mask.data[inside].sum() / (inside.sum() + case.mask.data.sum()))
+
+        return Summary(
+            *self.data.organ.identity(),
+            cases=len(cases),
+            clusters=sum(survey.posteriors.shape[1] for survey in surveys),
+            profiles_kept=fmean(float(survey.posteriors.any(1).float().mean()) for survey in surveys),
+            registration_dice=fmean(map(dice, cases)),
+        )

@@ -1,0 +1,82 @@
+"""Everything that decides what atlas a training gives."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchmpam.clustering.boosting import ClusteringConfig
+from torchmpam.priors import AppearanceConfig, ContextConfig, ShapeConfig
+from torchmpam.registration.reference import ReferenceConfig
+from torchmpam.segmentation.fitting import SegmentationConfig
+from torchmpam.settings import Settings
+from torchmpam.training.objectives import AugmentationConfig
+
+
+@dataclass(frozen=True)
+class DataConfig(Settings):
+    """The labelled scans.
+
+    Args:
+        dataset: A Decathlon or nnU-Net folder, a CSV of pairs, or a folder of scans.
+        label_folder: The labels, if ``dataset`` is a folder of scans.
+        labels: Names or values, whose union is the organ; by default, all that is not zero.
+        cases: Use only the first so many.
+        modality: CT keeps its units, and any other is normalised by scan. By default it is what the data set declares,
+            or else CT if the first scan has values far below zero.
+        orientation: Where the array axes point, such as RAS, for files whose headers do not say.
+    """
+
+    dataset: str | None = None
+    label_folder: str | None = None
+    labels: tuple[int | str, ...] = ()
+    cases: int | None = None
+    modality: Literal["ct", "mr"] | None = None
+    orientation: str | None = None
+
+    may_be_zero = ("labels",)
+
+
+@dataclass(frozen=True)
+class TuningConfig(Settings):
+    """Tuning by gradient.
+
+    Args:
+        steps: Optimiser steps.
+        cases: Cases in one step.
+        rays: Rays for each of those cases, at each of the MPAM's scales.
+        points: Points for each of those cases, for the context model.
+        appearance_rate: The peak learning rate of the MPAM.
+        context_rate: That of the context model.
+        context_decay: The context model's weight decay.
+        augmentation: The random changes to the training scans.
+    """
+
+    steps: int = 1500
+    cases: int = 4
+    rays: int = 80
+    points: int = 96
+    appearance_rate: float = 0.02
+    context_rate: float = 0.004
+    context_decay: float = 0.1
+    augmentation: AugmentationConfig = field(default_factory=AugmentationConfig)
+
+    may_be_zero = ("context_decay",)
+
+
+@dataclass(frozen=True)
+class AtlasConfig(Settings):
+    """How an atlas is built, tuned and used.
+
+    Args:
+        seed: Of all that is random in training.
+    """
+
+    seed: int = 0
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    shape: ShapeConfig = field(default_factory=ShapeConfig)
+    clustering: ClusteringConfig = field(default_factory=ClusteringConfig)
+    appearance: AppearanceConfig = field(default_factory=AppearanceConfig)
+    context: ContextConfig = field(default_factory=ContextConfig)
+    tuning: TuningConfig = field(default_factory=TuningConfig)
+    segmentation: SegmentationConfig = field(default_factory=SegmentationConfig)
+
+    may_be_zero = ("seed",)

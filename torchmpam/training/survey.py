@@ -1,0 +1,83 @@
+"""The first look at the training cases: checks, meshes and clusters, none of which depends on any other case."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from torchmpam.errors import InputError
+from torchmpam.geometry.meshing import largest_piece, mask_to_surface
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.volume import Volume
+from torchmpam.priors.intensity import Normalisation, Scan
+from torchmpam.training.appearance import cluster_case
+from torchmpam.training.cache import Cache
+from torchmpam.training.config import AtlasConfig
+
+logger = logging.getLogger(__name__)
+
+# Only a label's largest piece is learned. Shares of the label outside it that are worth a warning, and a refusal:
+_STRAY_WARNING, _STRAY_LIMIT = 0.03, 0.3
+_LEAST_VOXELS, _LEAST_VERTICES = 50, 500
+# How many times larger, smaller, longer or flatter than the median a case may be before it is pointed out.
+_ODD_VOLUME, _ODD_PROPORTION = 2.5, 1.7
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One case, by itself."""
+
+    surface: Surface
+    """The label's own mesh."""
+    posteriors: Tensor
+    """``(V, K)`` of its profiles, from boosted clustering."""
+    normalisation: Normalisation
+    voxel: float
+    """The scan's finest spacing, in mm."""
+
+    def to(self, device: torch.device | str) -> "Survey":
+        return Survey(self.surface.to(device), self.posteriors.to(device), self.normalisation, self.voxel)
+
+
+def check_label(mask: Volume, name: str) -> None:
+    """Refuse a label that no closed surface can stand for."""
+    if (count := int(mask.data.count_nonzero())) < _LEAST_VOXELS:
+        found = f"has only {count} voxels of" if count else "does not contain"
+        raise InputError(f"{found} the chosen label; check --label, or leave this case out")
+    stray = 1 - largest_piece(mask.trimmed().data.numpy(force=True)).sum() / count
+    if stray > _STRAY_LIMIT:
+        raise InputError(f"is in large pieces ({stray:.0%} is outside the largest); choose one organ with --label")
+    if stray > _STRAY_WARNING:
+        logger.warning("%s: %.0f%% of the label is outside its largest piece, and is left out", name, 100 * stray)
+
+
+def survey_case(image: Volume, mask: Volume, by_scan: bool, config: AtlasConfig, cache: Cache) -> Survey:
+    """Mesh a case's label, and cluster the profiles across that mesh."""
+    organ = mask.trimmed()
+    # An organ's area is about 7 times its volume to the power of 2/3, and an edge should not be shorter than a voxel.
+    resolved = max(_LEAST_VERTICES, round(6.5 * int(organ.data.count_nonzero()) ** (2 / 3)))
+    surface = cache(mask_to_surface, organ, min(config.reference.vertices, resolved))
+    normalisation, voxel = Normalisation.of_case(image, surface, by_scan), float(image.spacing.min())
+    steps, rays = config.appearance.steps(float(surface.radius()), voxel), config.appearance.rays
+    step = steps[len(steps) // 2]
+    (level,) = Scan(image, normalisation).pyramid([step], surface.vertices, (rays.length + rays.reach) * step)
+    posteriors = cache(cluster_case, level, surface, step, rays, config.clustering)
+    return Survey(surface, posteriors, normalisation, voxel)
+
+
+def point_out_odd_cases(surveys: Sequence[Survey], names: Sequence[str]) -> None:
+    """Warn of labels far from the others in size or proportions, which are often mistakes."""
+    volumes = [float(survey.surface.volume()) / 1000 for survey in surveys]
+    axes = torch.stack([torch.linalg.eigvalsh(survey.surface.vertices.mT.cov()).log() / 2 for survey in surveys])
+    axes = axes - axes.mean(1, keepdim=True)
+    proportions = (axes - axes.median(0).values).abs().amax(1).exp().tolist()
+    for name, volume, proportion in zip(names, volumes, proportions, strict=True):
+        if not 1 / _ODD_VOLUME < volume / median(volumes) < _ODD_VOLUME:
+            logger.warning(
+                "%s: the label has %.4g ml, against a median of %.4g; check it", name, volume, median(volumes)
+            )
+        elif proportion > _ODD_PROPORTION:
+            logger.warning("%s: the label's proportions are far from the other cases'; check it", name)
