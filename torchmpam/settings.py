@@ -8,7 +8,7 @@ from torchmpam.errors import InputError
 
 @dataclass(frozen=True)
 class Settings:
-    """Immutable settings whose numbers are finite and positive, or zero where the field's name is in ``may_be_zero``."""
+    """Immutable settings whose numbers are finite and positive, or zero in the fields named in ``may_be_zero``."""
 
     may_be_zero = ("",)
 

@@ -53,7 +53,7 @@ class Mixture(NamedTuple):
 def fit_gaussians(points: Tensor, responsibilities: Tensor, ridge: float) -> Gaussians:
     """The M-step, from ``(..., N, D)`` points and ``(..., N, K)`` weights; ``ridge`` is added to every variance."""
     weights, size = responsibilities.mT, points.shape[-1]
-    counts = weights.sum(-1) + 1e-6
+    counts = weights.sum(-1).clamp_min(1e-6)
     means = weights @ points / counts[..., None]
     centred = points.mT[..., None, :, :] - means[..., None]
     covariances = (centred * weights[..., None, :]) @ centred.mT / counts[..., None, None]

@@ -99,7 +99,7 @@ def _paired(image_folder: Path, label_folder: Path, channels: int) -> tuple[Case
 def _from_table(path: Path) -> tuple[Case, ...]:
     cases = []
     for line, row in read_table(path, ("image", "label")):
-        images, labels = ([cell for key, cell in row.items() if key.startswith(word)] for word in ("image", "label"))
+        images, labels = row["image"], row["label"]
         if len(labels) > 1 or not all(images + labels):
             raise InputError(f"{path}: line {line} must have each image and one label; fill it in or remove it")
         files = tuple(_located(path.parent, cell) for cell in images)

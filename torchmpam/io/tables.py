@@ -1,6 +1,8 @@
 """CSV files, as spreadsheets save and open them."""
 
 import csv
+import itertools
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,23 +10,24 @@ from torchmpam.errors import InputError
 from torchmpam.io.files import AnyPath, reading, replacing
 
 
-def read_table(path: Path, required: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
-    """Each row that is not empty, with its line number, by lower-case column name.
+def read_table(path: Path, required: Sequence[str]) -> list[tuple[int, dict[str, list[str]]]]:
+    """Each row that is not empty, with its line number: its cells in the columns of each required kind.
 
-    The header is the first line that has a column starting with each required word, by commas, semicolons or tabs.
+    The header is the first line with a column named for each required word, alone or before a number, "path" or "file".
+    Its separator may be a comma, a semicolon or a tab.
     """
     with reading(path, "a UTF-8 CSV file"):
         lines = path.read_text(encoding="utf-8-sig").splitlines()
-        for start, line in enumerate(lines):
-            for delimiter in ",;\t":
-                header = [cell.strip().casefold() for cell in next(csv.reader([line], delimiter=delimiter), [])]
-                if not all(any(cell.startswith(word) for cell in header) for word in required):
-                    continue
-                if len(set(header) - {""}) < len([cell for cell in header if cell]):
-                    raise InputError(f"line {start + 1} names a column twice; rename or remove one")
-                rows = enumerate(csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True), start + 2)
-                cleaned = [(number, [cell.strip() for cell in row] + [""] * len(header)) for number, row in rows]
-                return [(number, dict(zip(header, row, strict=False))) for number, row in cleaned if any(row)]
+        for start, delimiter in itertools.product(range(len(lines)), ",;\t"):
+            rows = csv.reader(itertools.islice(lines, start, None), delimiter=delimiter, skipinitialspace=True)
+            kinds = [re.sub(r"s?[\s_-]*(\d+|path|file)?$", "", cell.strip().casefold(), count=1) for cell in next(rows)]
+            if set(required) <= set(kinds):
+                table = [(start + rows.line_num, [cell.strip() for cell in row] + [""] * len(kinds)) for row in rows]
+                return [
+                    (line, {word: [row[k] for k, kind in enumerate(kinds) if kind == word] for word in required})
+                    for line, row in table
+                    if any(row)
+                ]
         raise InputError(f"has no header with the columns {' and '.join(required)}; add one")
 
 

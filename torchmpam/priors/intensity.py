@@ -113,7 +113,7 @@ def _probe(volume: Volume) -> Tensor:
 
 
 def _foreground(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and standard deviation of ``(N, C)`` values, without the air around a patient and the brightest spots."""
+    """The mean and standard deviation of ``(N, C)`` values, without the air and the brightest spots."""
     darkest, brightest = values.nanquantile(values.new_tensor([0.001, 0.995]), dim=0)
     tissue = values.minimum(brightest).where(values >= darkest.lerp(brightest, 0.1), torch.nan)
     centre = tissue.nanmean(0)

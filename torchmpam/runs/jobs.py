@@ -1,5 +1,6 @@
 """A training job, and how it is read from YAML files and command-line options."""
 
+import argparse
 import difflib
 import re
 from collections.abc import Sequence
@@ -44,9 +45,10 @@ def parse_job(arguments: Sequence[str]) -> TrainingJob:
     parser.add_class_arguments(TrainingJob, skip={"trainer"})
     parser.add_class_arguments(Trainer, "trainer", instantiate=False)
     defaults = parser.get_defaults()
-    for option, value in zip(arguments, arguments[1:], strict=False):
-        if option == "--config":
-            _check_keys(Path(value), list(defaults.keys()))
+    files = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    files.add_argument("--config", type=Path, action="append", default=[])
+    for path in files.parse_known_args(arguments)[0].config:
+        _check_keys(path, list(defaults.keys()))
     try:
         options = parser.instantiate(parser.parse_args(arguments))
     except (ArgumentError, ValueError) as error:

@@ -46,7 +46,7 @@ class SegmentingJob:
 
 
 def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> dict[str, Record]:
-    """Segment each scan, and return this run's entries of ``results.json``. A bad scan is an entry, not an exception."""
+    """Segment each scan, and return this run's entries of ``results.json``. A bad scan is one of them."""
     atlases = load_atlases(job.atlas)
     if len(atlases) > 1 and job.start:
         raise InputError(f"{job.atlas}: holds several atlases, but a start is for one organ; give one atlas")

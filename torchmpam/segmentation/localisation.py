@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchmpam.errors import InputError
 from torchmpam.geometry.pairwise import kernel_sum
 from torchmpam.geometry.transforms import fit_transform, homogeneous, transform_points
 from torchmpam.geometry.volume import Volume, world_grid
@@ -13,6 +14,8 @@ from torchmpam.priors.appearance.context import ContextModel, Whereabouts
 # All in organ radii.
 _VOTER_SPACING, _VOTE_WIDTH, _CANDIDATES_APART = 0.5, 0.3, 1.2
 _MOST_VOTERS = 1000
+# Enough to search a whole body for an organ of 3 ml.
+_MOST_POINTS = 5_000_000
 _MOST_STRETCH = 1.33
 # The expected error of a position is never trusted below this.
 _LEAST_ERROR = 0.05
@@ -29,8 +32,11 @@ def candidate_poses(
     Returns:
         ``(count, 4, 4)`` poses of the reference, and ``(count,)`` the weight of the votes for each.
     """
-    like = levels[0].data
-    points = world_grid(levels[0].corners.to(like), _VOTER_SPACING * radius).points().view(-1, 3)
+    grid = world_grid(levels[0].corners.to(levels[0].data), _VOTER_SPACING * radius)
+    if grid.data.numel() > _MOST_POINTS:
+        extent = " x ".join(f"{size:.0f}" for size in grid.corners[-1] - grid.corners[0])
+        raise InputError(f"the scan spans {extent} mm, too much for an organ of radius {radius:.0f} mm; check its unit")
+    points = grid.points().view(-1, 3)
     said = context.survey(levels, points)
     weights, voters = (_trust(said) * levels[0].contains(points)).topk(min(_MOST_VOTERS, len(points)))
     votes = (points - radius * said.position)[voters]

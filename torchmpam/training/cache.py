@@ -25,7 +25,7 @@ class Cache:
     device: torch.device | str = "cpu"
 
     def __call__(self, work: Callable[..., Result], *arguments: Any, **unkeyed: Any) -> Result:
-        """``work(*arguments, **unkeyed)``. Arguments are volumes, surfaces, lists of those, or fully shown by ``repr``."""
+        """``work(*arguments, **unkeyed)``. Arguments are volumes, surfaces, lists, or fully shown by ``repr``."""
         if self.folder is None:
             return work(*arguments, **unkeyed)
         key = hashlib.blake2b(b"".join(map(_digest, (version("torchmpam"), *arguments))), digest_size=16)

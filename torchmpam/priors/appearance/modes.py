@@ -17,7 +17,7 @@ class ProfileModes(nn.Module):
         means: ``(K, D)``.
         diagonals: ``(K, D)`` square roots of the diagonal parts of the precisions.
         factors: ``(R, K, D)`` the rows U of their low-rank parts UᵀU.
-        weights: ``(H, 3, K)`` log weights, as coefficients of the surface's first harmonics, so that they vary smoothly.
+        weights: ``(H, 3, K)`` log weights, as coefficients of the surface's harmonics, so that they vary smoothly.
     """
 
     def __init__(self, means: Tensor, diagonals: Tensor, factors: Tensor, weights: Tensor) -> None:
@@ -54,7 +54,7 @@ class ProfileModes(nn.Module):
         return (harmonics @ self.weights.flatten(1)).unflatten(-1, self.weights.shape[1:]).clamp(-15, 15)
 
     def forward(self, profiles: Tensor, harmonics: Tensor) -> Tensor:
-        """``(..., N, T, 3)`` scores of ``(..., N, T, D)`` profiles at vertices with ``(N, H)`` values of the harmonics."""
+        """``(..., N, T, 3)`` scores of ``(..., N, T, D)`` profiles, at vertices with ``(N, H)`` harmonics."""
         weights, distances = self.log_weights(harmonics).exp(), self.mahalanobis(profiles)
         least = distances.detach().amin(-1, keepdim=True)
         # The clamps keep denormal floats away, which are very slow on a CPU.

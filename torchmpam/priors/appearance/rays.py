@@ -45,13 +45,13 @@ def organ_intensity(level: Volume, surface: Surface) -> Tensor:
 
 
 def cast_rays(level: Volume, points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig) -> Tensor:
-    """``(..., 5, L, C)`` intensities along five parallel rays, long enough for a profile at each offset within reach."""
+    """``(..., 5, L, C)`` intensities along five parallel rays, long enough for a profile at each offset in reach."""
     offsets = torch.arange(-reach - config.inward, reach + config.outward + 1, dtype=points.dtype, device=points.device)
     origins = parallel_rays(points, normals, config.side_distance * step)
     return sample_profiles(level, origins, normals[..., None, :], offsets * step)
 
 
 def cut_profiles(rays: Tensor, config: RayConfig) -> Tensor:
-    """``(..., T, D)`` the profile at each offset of ``(..., 5, L, C)`` rays that are relative to the organ's intensity."""
+    """``(..., T, D)`` the profile at each offset of ``(..., 5, L, C)`` rays, relative to the organ's intensity."""
     compressed = rays * (rays.abs() + config.linear_range).rsqrt()
     return compressed.unfold(-2, config.length, 1).movedim(-3, -4).flatten(-3)

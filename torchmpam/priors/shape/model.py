@@ -127,7 +127,7 @@ class ShapeModel(nn.Module):
         return batched_like([self(*reversed(self.encode(surface))) for surface in unbatched(mesh)], mesh)
 
     def energy(self, mesh: AnyMesh) -> Tensor:
-        """How unlike the organ each mesh is: its negative log-probability, up to a constant, whatever its pose and size.
+        """How unlike the organ each mesh is: its negative log-probability, up to a constant, in any pose and size.
 
         A mesh may have any topology. The result is differentiable in its vertices and in the model.
         """

@@ -1,0 +1,86 @@
+import pytest
+import torch
+from support import bean, ellipsoid
+from torch.autograd import gradcheck
+from torch.func import functional_call
+from torch.testing import assert_close
+
+from torchmpam import Atlas, Volume
+from torchmpam.geometry import remesh
+from torchmpam.priors import Normalisation, Scan
+from torchmpam.priors.appearance.evidence import Evidence
+from torchmpam.priors.appearance.modes import ProfileModes
+from torchmpam.training.appearance import transfer_posteriors
+
+
+def test_scores_are_a_mixture_of_gaussians_and_are_differentiable():
+    shapes = {"means": (4, 5), "diagonals": (4, 5), "factors": (2, 4, 5), "weights": (2, 3, 4)}
+    tensors = {name: 0.5 * torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
+    modes, profiles, harmonics = ProfileModes(**tensors), torch.randn(3, 2, 5).double(), torch.randn(3, 2).double()
+    precisions = modes.diagonals.square().diag_embed() + torch.einsum("rkd,rke->kde", modes.factors, modes.factors)
+    offsets = profiles[:, :, None] - modes.means
+    distances = torch.einsum("ntkd,kde,ntke->ntk", offsets, precisions, offsets)
+    weights = torch.einsum("nh,hck->nck", harmonics, modes.weights)
+    assert_close(modes(profiles, harmonics), (weights[:, None] - distances[:, :, None] / 2).logsumexp(-1))
+    assert gradcheck(
+        lambda x, *values: functional_call(modes, dict(zip(shapes, values, strict=True)), (x, harmonics)),
+        [each.requires_grad_() for each in (profiles, *tensors.values())],
+    )
+
+
+def test_sharp_evidence_gives_the_papers_force_and_the_outside_none():
+    surface = ellipsoid(subdivisions=0, dtype=torch.float64)
+    best, normals, visible = torch.arange(12) % 7, surface.normals(), torch.arange(12) > 0
+    evidence = Evidence(surface.vertices.clone(), normals, 2.0, torch.nn.functional.one_hot(best).double(), visible)
+    energy = evidence.local_energy(width=3.0, weight=1.0)
+    (gradient,) = torch.autograd.grad(
+        energy.value(surface.with_vertices(surface.vertices.requires_grad_())), surface.vertices
+    )
+    assert_close(-gradient, (energy.stiffness * 2.0 * (best - 3))[:, None] * normals)
+    assert not gradient[0].any()
+
+
+def test_posteriors_are_carried_to_a_finer_mesh_and_rejected_places_stay_empty():
+    coarse, points = bean(2), bean(3).vertices
+    height = coarse.vertices[:, 2]
+    transferred = transfer_posteriors(torch.stack([height > 22, height < -22], 1).float(), coarse, points)
+    assert transferred.is_sparse
+    dense = transferred.to_dense()
+    assert_close(dense[points[:, 2] > 30], torch.tensor([1.0, 0]).expand_as(dense[points[:, 2] > 30]))
+    assert not dense[points[:, 2].abs() < 1].any()
+
+
+def test_mr_is_normalised_by_scan_and_ct_is_not(unseen, result):
+    scan = unseen[0].with_data(unseen[0].data.float().clamp_min(-200) + 200)
+    brighter = scan.with_data(37 * scan.data + 5)
+    for by_scan in (True, False):
+        normalisation = Normalisation.of_case(scan, result.surface, by_scan)
+        first, second = (Scan(each, normalisation).pyramid([4.0])[0].data for each in (scan, brighter))
+        assert torch.allclose(first, second, atol=1e-3) == by_scan
+
+
+def test_an_atlas_of_clipped_ct_sees_full_range_ct_alike(unseen, result):
+    full, clipped = unseen[0], unseen[0].with_data(unseen[0].data.clamp(-125, 275))
+    normalisation = Normalisation.of_case(clipped, result.surface, by_scan=False)
+    assert_close(*(Scan(each, normalisation).pyramid([4.0])[0].data for each in (full, clipped)))
+
+
+@pytest.mark.parametrize("topology", ["reference", "other"])
+def test_energy_is_least_on_the_boundary(atlas, unseen, result, topology):
+    surface = result.surface if topology == "reference" else remesh(result.surface, 700)
+    batch = surface.with_vertices(surface.vertices + torch.tensor([-4.0, 0, 4])[:, None, None] * surface.normals())
+    inside, on, outside = atlas.appearance_prior.energy(batch, unseen[0])
+    assert on < 0.6 * min(inside, outside)
+
+
+def test_energy_is_differentiable_in_the_vertices_and_the_voxels(atlas_path, unseen, result):
+    prior, surface = Atlas.load(atlas_path).double().appearance_prior, result.surface.to(torch.float64)
+    scan = unseen[0].around(surface.vertices, 5.0)
+    voxels = scan.data + torch.rand(scan.shape, dtype=torch.float64)
+    bend, ripple = (surface.vertices / 30).sin(), torch.randn_like(voxels)
+
+    def energy(amounts):
+        moved = surface.with_vertices(surface.vertices + amounts[0] * bend)
+        return prior.energy(moved, Volume(voxels + amounts[1] * ripple, scan.affine))
+
+    assert gradcheck(energy, torch.tensor([0.7, 0.3], dtype=torch.float64, requires_grad=True), eps=1e-7, rtol=5e-3)

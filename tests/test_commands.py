@@ -1,0 +1,128 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import dice
+
+from torchmpam import Atlas, read_surface, read_volume, write_volume
+from torchmpam.atlas import Segmentation
+from torchmpam.cli import main
+from torchmpam.geometry import surface_to_mask
+from torchmpam.runs.organs import label_map
+
+
+def run(*words):
+    return main([str(word) for word in words])
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def test_help_imports_no_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "torchmpam", "--help"], capture_output=True, text=True
+    )
+    assert "segment" in done.stdout
+    assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_the_demo_trains_segments_and_scores(tmp_path, capsys):
+    assert run("demo", "--out", tmp_path) == 0
+    assert "mean of 3" in capsys.readouterr().out
+    assert all(record["dice"] > 0.95 and record["status"] == "ok" for record in results(tmp_path).values())
+    assert (tmp_path / "report.html").read_text().count('<path class="reference" d="M') == 9
+
+
+def test_a_bad_scan_does_not_stop_a_batch_and_counts_as_a_failure(atlas_path, dataset, tmp_path, capsys):
+    scans, out = shutil.copytree(dataset / "imagesTs", tmp_path / "scans"), tmp_path / "out"
+    (scans / "case4_0000.nii.gz").write_text("not a scan")
+    assert run("segment", atlas_path, scans, "--out", out) == 1
+    assert {name: record["status"] for name, record in results(out).items()} == {"case4": "error", "case5": "ok"}
+    assert "case4_0000.nii.gz: cannot be read" in capsys.readouterr().err
+    mask, scan = read_volume(out / "case5.nii.gz"), read_volume(scans / "case5_0000.nii.gz")
+    assert mask.same_grid(scan)
+    assert dice(surface_to_mask(read_surface(out / "meshes/case5.ply"), scan), mask) > 0.9999
+
+    assert run("evaluate", out, dataset / "labelsTs", "--label", "ORGAN", "--out", tmp_path / "scores.csv") == 0
+    failed, found, mean = csv.DictReader((tmp_path / "scores.csv").read_text().splitlines())
+    assert (float(failed["dice"]), mean["assd"]) == (0, "inf")
+    assert float(mean["dice"]) == pytest.approx(float(found["dice"]) / 2)
+    assert float(found["dice"]) > 0.96
+
+
+def test_outputs_are_replaced_only_on_request_and_inputs_never(atlas_path, dataset, tmp_path, capsys):
+    scan = shutil.copy(dataset / "imagesTs/case4_0000.nii.gz", tmp_path / "<b>&.nii.gz")
+    command = ("segment", atlas_path, scan, "--start", dataset / "labelsTs/case4.nii.gz", "--out")
+    assert run(*command, tmp_path, "--overwrite") == 1
+    assert "is an input" in capsys.readouterr().err
+    assert [run(*command, tmp_path / "out", *more) for more in ([], [], ["--overwrite"])] == [0, 1, 0]
+    page = (tmp_path / "out/report.html").read_text()
+    assert "&lt;b&gt;&amp;" in page
+    assert "<b>&" not in page
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train nowhere --out a.mpam", "nowhere: no such file"),
+        ("train {data} --label liver --out a.mpam", "no label 'liver'; choose from"),
+        ("train {data} --label 5 --cases 1 --out a.mpam", "case1.nii.gz: does not contain"),
+        ("train {data} --cases 9 --out a.mpam", "has 3 cases"),
+        ("train {data} --cases 0 --out a.mpam", "must be positive"),
+        ("train {data} --config none.yaml --out a.mpam", "none.yaml: no such file"),
+        ("segment none.mpam {data}/imagesTs --out out", "none.mpam: no such file"),
+        ("segment {data}/dataset.json {data}/imagesTs --out out", "cannot be read as an atlas"),
+        ("segment {atlas} {data} --out out", "holds no scans"),
+        ("evaluate {data}/labelsTs {data}/labelsTr", "has no reference"),
+        ("evaluate {data}/labelsTs {data}/labelsTs --label 4", "does not contain"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(words, message, dataset, atlas_path, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run(*words.format(data=dataset, atlas=atlas_path).split()) == 1
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("error: "))
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_inspect_shows_what_was_learned(atlas_path, tmp_path, capsys):
+    assert run("inspect", atlas_path, "--out", tmp_path) == 0
+    assert "Training scans:             3" in capsys.readouterr().out
+    page = (tmp_path / "atlas.html").read_text()
+    assert (page.count("Appearance at"), page.count("Shape mode ")) == (3, 2)
+
+
+def test_separate_atlases_give_one_label_map(dataset, atlas, tmp_path):
+    folder = shutil.copytree(dataset, tmp_path / "data")
+    label = read_volume(folder / "labelsTr/case1.nii.gz")
+    write_volume(label.with_data(3 * label.data + 7 * label.data.flip(0)), folder / "labelsTr/case1.nii.gz")
+    (folder / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "real one": 3, "ghost": 7}}))
+    (tmp_path / "brief.yaml").write_text("atlas: {tuning: {steps: 1}, reference: {vertices: 500}}")
+    options = ("--separate", "--cases", 1, "--config", tmp_path / "brief.yaml", "--out", tmp_path / "atlases")
+    assert run("train", folder, *options) == 0
+    trained = Atlas.load(tmp_path / "atlases/real-one.mpam")
+    assert (trained.summary.organ, trained.summary.value) == ("real one", 3)
+
+    summary = {"summary": atlas.description()["summary"] | {"value": 3}}
+    Atlas.restore(atlas.state_dict(), atlas.description() | summary).save(tmp_path / "atlases/real-one.mpam")
+    assert run("segment", tmp_path / "atlases", dataset / "imagesTs/case4_0000.nii.gz", "--out", tmp_path / "out") == 0
+    labels = read_volume(tmp_path / "out/case4.nii.gz")
+    assert {name: each["label"] for name, each in results(tmp_path / "out")["case4"]["organs"].items()} == {
+        "ghost": 7,
+        "real-one": 3,
+    }
+    assert dice(labels.with_data(labels.data == 3), read_volume(dataset / "labelsTs/case4.nii.gz")) > 0.8
+
+
+def test_overlapping_organs_are_split_where_they_are_equally_deep(unseen, result):
+    surface = result.surface.with_vertices(result.surface.vertices + torch.tensor([0.0, 0, 60]))
+    other = Segmentation(surface, surface_to_mask(surface, unseen[0]), 1.0, "ok")
+    labels = label_map({1: result, 2: other})
+    shared, heights = result.mask.data & other.mask.data, labels.points()[..., 2]
+    assert torch.equal(labels.data > 0, result.mask.data | other.mask.data)
+    assert heights[shared & (labels.data == 1)].mean() < heights[shared & (labels.data == 2)].mean() - 5

@@ -1,0 +1,140 @@
+import logging
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+import yaml
+from pytorch_lightning import Callback, Trainer
+from support import QUICK, dice
+from torch.testing import assert_close
+
+from torchmpam import Atlas, InputError, Volume, read_volume, write_volume
+from torchmpam.runs.jobs import TrainingJob, parse_job
+from torchmpam.runs.synthetic import synthetic_case
+from torchmpam.runs.training import train
+from torchmpam.training import AtlasConfig, AtlasModule, DataConfig, ScanDataModule, TuningConfig
+
+ROOT = Path(__file__).parents[1]
+BRIEF = replace(QUICK, tuning=TuningConfig(steps=120, cases=1, rays=8, points=8))
+
+
+class Interrupt(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 110:
+            raise RuntimeError("power cut")
+
+
+def test_an_interrupted_run_resumes_to_the_same_atlas(dataset, tmp_path):
+    job = TrainingJob(
+        DataConfig(str(dataset), cases=2), BRIEF, str(tmp_path / "a.mpam"), trainer={"accelerator": "cpu"}
+    )
+    whole = train(replace(job, out=str(tmp_path / "whole.mpam")))
+    with pytest.raises(RuntimeError, match="power cut"):
+        train(replace(job, trainer=job.trainer | {"callbacks": [Interrupt()]}))
+    assert not Path(job.out).exists()
+    assert torch.load(f"{job.out}.run/last.ckpt", weights_only=True)["global_step"] == 100
+    with pytest.raises(InputError, match="other scans"):
+        train(replace(job, resume=True, data=DataConfig(str(dataset), cases=3)))
+    shutil.rmtree(f"{job.out}.run/cache")
+    resumed = train(replace(job, resume=True))
+    assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+    assert resumed.summary == whole.summary
+    assert "boundary_0" in next(tmp_path.glob("a.mpam.run/logs/*/metrics.csv")).read_text()
+
+
+def test_adding_a_case_repeats_no_clustering(dataset, tmp_path):
+    def clustered(cases):
+        config = replace(BRIEF, tuning=TuningConfig(steps=1))
+        train(TrainingJob(DataConfig(str(dataset), cases=cases), config, str(tmp_path / "a.mpam"), overwrite=True))
+        return {(path, path.stat().st_mtime_ns) for path in tmp_path.glob("a.mpam.run/cache/cluster_case*")}
+
+    first, second = clustered(1), clustered(2)
+    assert first < second
+    assert len(second) == 2
+
+
+def test_one_mr_scan_of_two_sequences_is_enough_under_a_plain_trainer(tmp_path):
+    def sequences(seed, gain):
+        image, mask = synthetic_case(seed)
+        first = (image.data.clamp_min(-200) + 200) * gain
+        return image.with_data(torch.stack([first, first.max() - first])), mask
+
+    image, mask = sequences(0, 1.0)
+    for channel in range(2):
+        write_volume(image.with_data(image.data[channel]), tmp_path / f"t{channel}.nii")
+    write_volume(mask, tmp_path / "mask.nii")
+    (tmp_path / "pairs.csv").write_text("image 1,image 2,label\nt0.nii,t1.nii,mask.nii\n")
+    module = AtlasModule(QUICK)
+    trainer = Trainer(max_epochs=-1, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer.fit(module, ScanDataModule(DataConfig(str(tmp_path / "pairs.csv"))))
+    image, mask = sequences(11, 300.0)
+    assert module.atlas.appearance_prior.normalisation.by_scan
+    assert dice(module.atlas.segment(image).mask, mask) > 0.92
+    with pytest.raises(InputError, match="2 channel"):
+        module.atlas.segment(mask)
+
+
+def test_two_processes_share_an_uneven_number_of_cases(dataset, unseen, result, tmp_path):
+    (tmp_path / "quick.yaml").write_text(yaml.safe_dump({"atlas": msgspec.json.decode(msgspec.json.encode(QUICK))}))
+    options = ["--config=quick.yaml", f"--data.dataset={dataset}", "--trainer.accelerator=cpu", "--trainer.devices=2"]
+    subprocess.run(
+        [sys.executable, ROOT / "train.py", *options, "--trainer.strategy=ddp"], cwd=tmp_path, check=True, timeout=400
+    )
+    found = Atlas.load(tmp_path / "atlas.mpam").segment(unseen[0])
+    assert dice(found.mask, unseen[1]) > dice(result.mask, unseen[1]) - 0.01
+
+
+def test_every_bad_case_is_reported_at_once_and_nothing_is_left(dataset, tmp_path):
+    folder = shutil.copytree(dataset, tmp_path / "data")
+    paths = sorted(folder.glob("labelsTr/*"))
+    label = read_volume(paths[0])
+    write_volume(label.with_data(0 * label.data), paths[0])
+    write_volume(Volume(label.data, label.affine + 5000 * torch.eye(4).roll(3, 1) * (torch.arange(4) == 3)), paths[1])
+    label = read_volume(paths[2])
+    write_volume(label.with_data(label.data + label.data.flip(0)), paths[2])
+    with pytest.raises(InputError) as raised:
+        train(TrainingJob(DataConfig(str(folder)), BRIEF, str(tmp_path / "a.mpam")))
+    causes = ("does not contain", "does not overlap", "is in large pieces")
+    for line, path, cause in zip(str(raised.value).splitlines(), paths, causes, strict=True):
+        assert line.startswith(f"{path}: {cause}")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_label_of_odd_size_is_pointed_out(dataset, tmp_path, caplog):
+    folder = shutil.copytree(dataset, tmp_path / "data")
+    label = read_volume(folder / "labelsTr/case2.nii.gz")
+    centre = label.points()[label.data > 0].mean(0)
+    write_volume(label.with_data((label.points() - centre).norm(dim=-1) < 18), folder / "labelsTr/case2.nii.gz")
+    with caplog.at_level(logging.WARNING, "torchmpam"):
+        train(
+            TrainingJob(DataConfig(str(folder)), replace(BRIEF, tuning=TuningConfig(steps=1)), str(tmp_path / "a.mpam"))
+        )
+    assert [message.split(":")[0] for message in caplog.messages if "check it" in message] == ["case2"]
+
+
+def test_the_shipped_configs_hold_the_defaults():
+    for path in (ROOT / "configs").glob("*.yaml"):
+        assert parse_job(["--config", str(path)]).atlas == AtlasConfig(), path
+    job = parse_job(["--config", str(ROOT / "configs/kidney.yaml"), "--atlas.seed", "3", "--trainer.max_steps", "9"])
+    assert (job.data.labels, job.atlas.seed, job.trainer) == (("left kidney",), 3, {"max_steps": 9})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("atlas: {tuning: {stepz: 5}}", "did you mean 'atlas.tuning.steps'"),
+        ("atlas: {tunning: {steps: 5}}", "did you mean 'atlas.tuning'"),
+        ("atlas: {tuning: {steps: -5}}", "must be positive"),
+        ("atlas: {tuning: {steps: many}}", "steps"),
+        ("atlas: [", "cannot be read"),
+    ],
+)
+def test_a_bad_config_is_named(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        parse_job(["--config", str(tmp_path / "bad.yaml")])

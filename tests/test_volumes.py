@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.ndimage import map_coordinates
+from support import oblique_grid, reordered
+from torch.autograd import gradcheck
+from torch.testing import assert_close
+
+from torchmpam import InputError, Volume
+from torchmpam.geometry import sample_profiles
+from torchmpam.geometry.resampling import downsample, resample_mask
+from torchmpam.geometry.transforms import transform_points
+
+
+def noise(shape=(9, 8, 7), channels=()):
+    return oblique_grid(shape).with_data(torch.randn(*channels, *shape, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("count", [1, 7, 200])
+def test_sampling_matches_scipy_inside_and_outside(device, count):
+    volume, voxels = noise(), torch.rand(count, 3, dtype=torch.float64) * 12 - 2
+    expected = map_coordinates(volume.data.numpy(), voxels.numpy().T, order=1, mode="nearest")
+    sampled = volume.to(device).sample(transform_points(volume.affine, voxels).to(device))
+    assert_close(sampled.cpu(), torch.from_numpy(expected))
+
+
+def test_channels_are_sampled_alike():
+    volume, points = noise(channels=(2,)), torch.randn(3, 4, 3, dtype=torch.float64)
+    assert_close(volume.sample(points)[..., 1], volume.with_data(volume.data[1]).sample(points))
+
+
+def test_profiles_of_a_ramp_rise_along_the_normal():
+    grid = oblique_grid()
+    profiles = sample_profiles(
+        grid.with_data(grid.points()[..., 2]), torch.zeros(3, 3), torch.eye(3), torch.arange(-2.0, 3)
+    )
+    assert_close(profiles, torch.tensor([[0.0] * 5, [0] * 5, [-2, -1, 0, 1, 2]]), atol=1e-4, rtol=0)
+
+
+def test_profiles_are_differentiable_in_voxels_points_and_normals():
+    volume, offsets = noise((4, 4, 4)), torch.tensor([-0.5, 0.0, 0.7], dtype=torch.float64)
+    inputs = [each.requires_grad_() for each in (volume.data, *torch.randn(2, 4, 3, dtype=torch.float64))]
+    assert gradcheck(lambda data, *rays: sample_profiles(volume.with_data(data), *rays, offsets), inputs)
+
+
+@given(st.permutations(range(3)), st.sets(st.integers(0, 2)), st.floats(1.0, 9.0))
+def test_downsampling_ignores_how_the_axes_are_stored(order, flips, spacing):
+    volume, points = noise((21, 16, 11)), 8 * torch.randn(50, 3, dtype=torch.float64)
+    expected = downsample(volume, spacing).sample(points)
+    assert_close(downsample(reordered(volume, order, flips), spacing).sample(points), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("spacing", [1.0, 2.2, 6.0])
+def test_downsampling_leaves_a_ramp_in_place(spacing):
+    grid, points = oblique_grid(), 5 * torch.randn(50, 3)
+    assert_close(
+        downsample(grid.with_data(grid.points()[..., 0]), spacing).sample(points), points[:, 0], atol=0.06, rtol=0
+    )
+
+
+def test_a_mask_is_placed_by_world_coordinates():
+    mask = oblique_grid((12, 10, 8)).with_data(torch.rand(12, 10, 8) > 0.6)
+    assert torch.equal(resample_mask(reordered(mask.trimmed().padded(2), (2, 0, 1), {1}), mask).data, mask.data)
+
+
+@pytest.mark.parametrize(
+    ("data", "affine", "cause"),
+    [
+        (np.zeros((4, 4)), np.eye(4), "X, Y, Z"),
+        (np.zeros((4, 4, 4)), np.eye(3), r"\(4, 4\)"),
+        (np.zeros((4, 4, 4)), np.diag([1.0, 0, 1, 1]), "singular"),
+        (np.zeros((4, 4, 4)), np.full((4, 4), np.nan), "singular"),
+    ],
+)
+def test_a_malformed_volume_is_refused(data, affine, cause):
+    with pytest.raises(InputError, match=cause):
+        Volume(data, affine)
