@@ -14,10 +14,13 @@ from support import QUICK, dice
 from torch.testing import assert_close
 
 from torchmpam import Atlas, InputError, Volume, read_volume, write_volume
+from torchmpam.progress import silently
 from torchmpam.runs.jobs import TrainingJob, parse_job
 from torchmpam.runs.synthetic import synthetic_case
 from torchmpam.runs.training import train
 from torchmpam.training import AtlasConfig, AtlasModule, DataConfig, ScanDataModule, TuningConfig
+from torchmpam.training.building import Builder
+from torchmpam.training.cache import Cache
 
 ROOT = Path(__file__).parents[1]
 BRIEF = replace(QUICK, tuning=TuningConfig(steps=120, cases=1, rays=8, points=8))
@@ -138,3 +141,17 @@ def test_a_bad_config_is_named(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         parse_job(["--config", str(tmp_path / "bad.yaml")])
+
+
+def test_a_cut_organ_teaches_neither_a_flat_shape_nor_a_boundary_at_the_cut(dataset, tmp_path):
+    folder = shutil.copytree(dataset, tmp_path / "data")
+    middle = int(read_volume(folder / "labelsTr/case2.nii.gz").data.nonzero()[:, 2].median())
+    for path in folder.glob("*Tr/case2*"):
+        volume = read_volume(path)
+        write_volume(volume.crop((0, 0, middle), volume.shape), path)
+    data = ScanDataModule(DataConfig(str(folder), cases=2))
+    atlas, (whole, cut) = Builder(data, BRIEF, Cache(), silently).build()
+    assert float(atlas.shape_prior.reference.volume() / whole.surface.volume()) == pytest.approx(1, abs=0.02)
+    vertices = cut.surface.vertices
+    on_the_cut = vertices[vertices[:, 2] < vertices[:, 2].min() + 1.5].mean(0)
+    assert cut.mask.sample(on_the_cut - torch.tensor([0, 0, 20.0])) > 0.99

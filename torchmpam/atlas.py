@@ -151,7 +151,7 @@ class Atlas(nn.Module):
         surface = single(start).to(reference.vertices)
         if not (surface.vertices.isfinite().all() and surface.radius() > self.shape_prior.radius / 10):
             raise InputError(f"a start must be a mesh of the organ's size in mm, got a volume of {surface.volume():g}")
-        return self.shape_prior.project(surface)
+        return single(self.shape_prior.project(surface))
 
     def save(self, path: AnyPath) -> None:
         """Write one safetensors file, whole or not at all."""

@@ -11,7 +11,8 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
 
-CONVENTION = "SLIVER07: distances in mm between border voxels (18 neighbours), both directions pooled"
+TOLERANCE = 2.0
+"""Surface Dice's default, in mm."""
 
 
 class Scores(NamedTuple):
@@ -38,7 +39,7 @@ MISSED = Scores(0.0, 0.0, 100.0, -100.0, math.inf, math.inf, math.inf, math.inf)
 """The scores of an empty prediction."""
 
 
-def score(prediction: Volume, reference: Volume, tolerance: float = 2.0) -> Scores:
+def score(prediction: Volume, reference: Volume, tolerance: float = TOLERANCE) -> Scores:
     """Compare two masks on one grid, whose non-zero voxels are the organ. ``tolerance`` is surface Dice's, in mm."""
     from scipy.spatial import KDTree
 
@@ -64,6 +65,12 @@ def score(prediction: Volume, reference: Volume, tolerance: float = 2.0) -> Scor
         hd95=float(np.percentile(distances, 95)),
         msd=float(distances.max()),
     )
+
+
+def convention(tolerance: float) -> str:
+    """What every table of scores says of how they were measured."""
+    distances = "distances in mm between border voxels (18 neighbours), both directions pooled"
+    return f"SLIVER07: {distances}; surface Dice at {tolerance:g} mm; VOE and SRVD in %"
 
 
 def border_points(mask: Volume) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
+from typing import ClassVar
 
 from torchmpam.errors import InputError
 
@@ -10,7 +11,7 @@ from torchmpam.errors import InputError
 class Settings:
     """Immutable settings whose numbers are finite and positive, or zero in the fields named in ``may_be_zero``."""
 
-    may_be_zero = ("",)
+    may_be_zero: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -37,11 +37,21 @@ def build_parser() -> ArgumentParser:
     evaluate.add_argument("--out", type=Path, metavar="FILE.csv", help="also write the table")
     evaluate.add_argument("--tolerance", type=float, default=2.0, metavar="MM", help="of surface Dice; default: 2")
 
+    crossval = command("crossval", "cross-validate one or several configs; run it again to resume")
+    _add_dataset(crossval)
+    crossval.add_argument("--out", type=Path, required=True, metavar="DIR", help="for tables, plots and masks")
+    crossval.add_argument("--folds", type=folds, default=5, metavar="N|loo", help="default: 5")
+    crossval.add_argument("--config", action="extend", nargs="+", default=[], metavar="FILE", help="each is compared")
+    crossval.add_argument("--true-pose", action="store_true", help="start from the pose of each true label")
+    crossval.add_argument(
+        "--shard", type=shard, default=(1, 1), metavar="I/N", help="do part I of N, as in a job array"
+    )
+
     inspect = command("inspect", "show what an atlas learned")
     inspect.add_argument("atlas", type=Path)
     inspect.add_argument("--out", type=Path, metavar="DIR", help="also write atlas.html, with pictures")
 
-    for each in (train, segment, evaluate):
+    for each in (train, segment, evaluate, crossval):
         each.add_argument(
             "--label",
             dest="labels",
@@ -52,9 +62,18 @@ def build_parser() -> ArgumentParser:
             help="the organ in the label files; several mean their union; default: all that is not zero",
         )
         each.add_argument("--orientation", metavar="RAS", help="where the axes point, for headers that do not say")
-    for each in (train, segment, evaluate, inspect):
+    for each in (train, segment, evaluate, crossval, inspect):
         each.add_argument("--overwrite", action="store_true", help="replace earlier outputs")
     return parser
+
+
+def folds(text: str) -> int | None:
+    return None if text.lower() == "loo" else int(text)
+
+
+def shard(text: str) -> tuple[int, int]:
+    index, count = map(int, text.split("/"))
+    return index, count
 
 
 def _add_dataset(parser: ArgumentParser) -> None:

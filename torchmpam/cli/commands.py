@@ -5,8 +5,10 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchmpam.errors import InputError
 from torchmpam.progress import with_progress
 
 if TYPE_CHECKING:
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 def demo(options: Namespace) -> int:
     from torchmpam.runs.demo import run_demo
 
-    _print_scores(run_demo(options.out, with_progress), tolerance=2.0)
+    _print_scores(run_demo(options.out, with_progress))
     print(f"Open {options.out / 'report.html'} to see the results.")
     return 0
 
@@ -66,6 +68,23 @@ def evaluate(options: Namespace) -> int:
     return 0
 
 
+def crossval(options: Namespace) -> int:
+    from torchmpam.runs.comparison import mean_and_deviation
+    from torchmpam.runs.crossval import CrossValidation, cross_validate
+
+    jobs = {Path(path).stem: _job(options, [path]) for path in options.config}
+    if len(jobs) < len(options.config):
+        raise InputError("two configs have one file name, by which the tables would call both; rename one")
+    settings = options.out, options.folds, options.true_pose, options.shard, options.overwrite
+    outcomes = cross_validate(CrossValidation(jobs or {"default": _job(options, [])}, *settings), with_progress)
+    if outcomes is None:
+        print("This shard is done. The last one to end writes the tables.")
+    else:
+        _print_metrics("config", mean_and_deviation(outcomes))
+        print(f"Started {'from the true pose' if options.true_pose else 'automatically'}. See {options.out}.")
+    return 0
+
+
 def inspect(options: Namespace) -> int:
     from torchmpam.atlas import Atlas
     from torchmpam.io.files import check_outputs
@@ -92,13 +111,18 @@ def _job(options: Namespace, configs: list[str]) -> TrainingJob:
     return replace(job, data=replace(job.data, **{name: value for name, value in given.items() if value is not None}))
 
 
-def _print_scores(scores: dict[str, Scores], tolerance: float) -> None:
-    from torchmpam.runs.evaluation import convention, mean_scores
+def _print_scores(scores: dict[str, Scores], tolerance: float | None = None) -> None:
+    from torchmpam.runs.evaluation import mean_scores
 
     rows = [*scores.items(), (f"mean of {len(scores)}", mean_scores(scores.values()))]
-    header = ["case", "Dice", "surface Dice", "VOE", "SRVD", "ASSD", "RMSD", "HD95", "MSD"]
-    _print_table([header, *([name, *(f"{value:.3f}" for value in each)] for name, each in rows)])
-    print(convention(tolerance))
+    _print_metrics("case", [[name, *(f"{value:.3f}" for value in each)] for name, each in rows], tolerance)
+
+
+def _print_metrics(kind: str, rows: list[list[str]], tolerance: float | None = None) -> None:
+    from torchmpam.metrics import TOLERANCE, convention
+
+    _print_table([[kind, "Dice", "surface Dice", "VOE", "SRVD", "ASSD", "RMSD", "HD95", "MSD"], *rows])
+    print(convention(TOLERANCE if tolerance is None else tolerance))
 
 
 def _print_table(rows: list[list[str]]) -> None:

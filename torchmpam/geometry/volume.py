@@ -115,7 +115,8 @@ class Volume:
     def crop(self, start: Sequence[int], stop: Sequence[int]) -> Volume:
         """A view of the voxels from ``start`` up to ``stop``."""
         shift = homogeneous(torch.eye(3, dtype=torch.float64), torch.tensor(start, dtype=torch.float64))
-        return Volume(self.data[(..., *map(slice, start, stop))], self.affine @ shift)
+        x, y, z = map(slice, start, stop)
+        return Volume(self.data[..., x, y, z], self.affine @ shift)
 
     def around(self, points: Tensor, margin: float) -> Volume:
         """A view, never empty, of the voxels within ``margin`` mm of the bounding box of ``(..., 3)`` world points."""

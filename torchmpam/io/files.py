@@ -51,6 +51,12 @@ def replacing(path: AnyPath) -> Iterator[Path]:
         raise InputError(f"{path}: cannot be written ({error.strerror or error}); choose another place") from error
 
 
+def write_text(path: AnyPath, text: str) -> None:
+    """Write UTF-8, whole or not at all."""
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="replace")
+
+
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], overwrite: bool) -> None:
     """Refuse, before any work is done, to replace an input at all, or an earlier output unless asked to."""
     protected = {(status.st_dev, status.st_ino) for status in (path.stat() for path in inputs if path.exists())}

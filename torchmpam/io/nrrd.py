@@ -41,8 +41,8 @@ def segments(path: Path) -> list[Segment]:
     """Those of a Slicer segmentation; none for any other file."""
     import nrrd
 
-    header = nrrd.read_header(str(path)) if path.name.lower().endswith(SUFFIXES) else {}
-    numbers = [match[1] for key in header if (match := re.fullmatch(r"Segment(\d+)_Name", key))]
+    header: dict[str, Any] = nrrd.read_header(str(path)) if path.name.lower().endswith(SUFFIXES) else {}
+    numbers = [int(match[1]) for key in header if (match := re.fullmatch(r"Segment(\d+)_Name", key))]
     return [
         Segment(
             header[f"Segment{number}_Name"],

@@ -43,8 +43,8 @@ class ReferenceConfig(Settings):
 def align_surface(reference: Surface, target: Surface) -> Surface:
     """Scale a reference to the target's volume, and align it rigidly."""
     scaled = reference.with_vertices(reference.vertices * (target.radius() / reference.radius()))
-    samples = (surface.vertices[spread_order(surface.vertices, _RIGID_POINTS)] for surface in (scaled, target))
-    return scaled.transformed(gmm_rigid(*samples).matrix)
+    moving, fixed = (each.vertices[spread_order(each.vertices, _RIGID_POINTS)] for each in (scaled, target))
+    return scaled.transformed(gmm_rigid(moving, fixed).matrix)
 
 
 def register_surface(reference: Surface, target: Surface, config: CurrentsConfig | None = None) -> Surface:

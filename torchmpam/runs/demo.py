@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from torchmpam.errors import InputError
-from torchmpam.io.files import replacing
+from torchmpam.io.files import write_text
 from torchmpam.metrics import Scores
 from torchmpam.progress import ForEach, silently
 from torchmpam.runs.evaluation import evaluate, pair_cases
@@ -22,8 +22,7 @@ def run_demo(out: Path, for_each: ForEach = silently, steps: int = 400) -> dict[
     taken = [path for path in (data, atlas, out / "results.json", out / "report.html", out / "meshes") if path.exists()]
     if not marker.exists() and (taken := [*taken, *out.glob("case*.nii.gz")]):
         raise InputError(f"{taken[0]}: exists already, and is not the demo's; choose another --out")
-    with replacing(marker) as scratch:
-        scratch.touch()
+    write_text(marker, "")
     write_synthetic_dataset(data, training=5, test=3)
     config = AtlasConfig(tuning=TuningConfig(steps=steps))
     train(TrainingJob(DataConfig(str(data)), config, str(atlas), overwrite=True), for_each)

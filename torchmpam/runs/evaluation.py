@@ -10,7 +10,7 @@ from torchmpam.io.datasets import declared_in
 from torchmpam.io.files import naming
 from torchmpam.io.folders import find_cases
 from torchmpam.io.tables import write_table
-from torchmpam.metrics import CONVENTION, MISSED, Scores, score
+from torchmpam.metrics import MISSED, TOLERANCE, Scores, convention, score
 from torchmpam.progress import ForEach, silently
 
 
@@ -30,7 +30,7 @@ def pair_cases(predictions: Path, references: Path) -> dict[str, tuple[Path | No
 def evaluate(
     pairs: dict[str, tuple[Path | None, Path]],
     labels: Sequence[str] = (),
-    tolerance: float = 2.0,
+    tolerance: float = TOLERANCE,
     orientation: str | None = None,
     for_each: ForEach = silently,
 ) -> dict[str, Scores]:
@@ -56,11 +56,6 @@ def evaluate(
 def mean_scores(scores: Iterable[Scores]) -> Scores:
     """Failures count: one empty prediction makes the mean distances infinite."""
     return Scores(*map(fmean, zip(*scores, strict=True)))
-
-
-def convention(tolerance: float) -> str:
-    """What every table of scores says of how they were measured."""
-    return f"{CONVENTION}; surface Dice at {tolerance:g} mm; VOE and SRVD in %"
 
 
 def write_scores(path: Path, scores: dict[str, Scores], tolerance: float) -> None:

@@ -10,6 +10,7 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.pairwise import nearest
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
+from torchmpam.runs import default_device
 
 
 def load_atlases(path: Path) -> dict[str, Atlas]:
@@ -17,7 +18,7 @@ def load_atlases(path: Path) -> dict[str, Atlas]:
     paths = sorted(each for each in path.glob("[!.]*.mpam") if each.is_file()) if path.is_dir() else [path]
     if not paths:
         raise InputError(f"{path}: holds no .mpam file; give the atlas first, and then the scans")
-    atlases = {each.stem: Atlas.load(each).to("cuda" if torch.cuda.is_available() else "cpu") for each in paths}
+    atlases = {each.stem: Atlas.load(each).to(default_device()) for each in paths}
     if len({atlas.channels for atlas in atlases.values()}) > 1:
         raise InputError(f"{path}: its atlases need different numbers of channels; use them one at a time")
     return atlases

@@ -12,7 +12,7 @@ import torch
 
 from torchmpam.atlas import Segmentation
 from torchmpam.geometry.volume import Volume
-from torchmpam.io.files import replacing
+from torchmpam.io.files import write_text
 from torchmpam.runs import pictures
 
 # The uncertainty that is painted red, in organ radii.
@@ -63,6 +63,4 @@ def write_report(path: Path, cards: Sequence[CaseCard]) -> None:
 def write_page(path: Path, template: str, **values: Any) -> None:
     """Fill in a template. All text is escaped."""
     pages = jinja2.Environment(loader=jinja2.PackageLoader("torchmpam.runs"), autoescape=True, trim_blocks=True)
-    with replacing(path) as scratch:
-        page = pages.get_template(template).render(size=pictures.SIZE, **values)
-        scratch.write_text(page, encoding="utf-8", errors="replace")
+    write_text(path, pages.get_template(template).render(size=pictures.SIZE, **values))

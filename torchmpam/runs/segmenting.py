@@ -13,7 +13,7 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
 from torchmpam.io import Organ, read_mask, read_volume, write_surface, write_volume
 from torchmpam.io.datasets import declared_in
-from torchmpam.io.files import check_outputs, naming, reading, replacing
+from torchmpam.io.files import check_outputs, naming, reading, write_text
 from torchmpam.io.folders import find_cases
 from torchmpam.metrics import score
 from torchmpam.progress import ForEach, silently
@@ -125,8 +125,7 @@ class _Run:
             else:
                 path.unlink(missing_ok=True)
         self.records[name] = card.record
-        with replacing(self.results_path) as scratch:
-            scratch.write_text(json.dumps(self.records, indent=2) + "\n", encoding="utf-8")
+        write_text(self.results_path, json.dumps(self.records, indent=2) + "\n")
         return card
 
     def _record(self, results: Mapping[str, Segmentation], labels: Volume) -> Record:

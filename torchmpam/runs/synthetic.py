@@ -40,7 +40,7 @@ def synthetic_case(seed: int, spacing: tuple[float, float, float] = (2.0, 2.0, 3
     organ = ellipsoid(centre, (34, 38, 52), 0.1) * (
         1 - ellipsoid(centre + torch.tensor([-36, 8, 0]), (18, 16, 22), 0.1)
     )
-    layers = [
+    layers: list[tuple[Tensor, Tensor | float]] = [
         (ellipsoid((0, 0, 0), (124, 92, 900)), 45.0),
         (ellipsoid((0, 0, 0), (112, 80, 900)), -90.0),
         (ellipsoid((0, -52, 0), (17, 17, 900)), 400 + 200 * (points[..., 2] / 4).sin()),

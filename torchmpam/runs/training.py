@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
@@ -17,6 +16,7 @@ from torchmpam.atlas import Atlas
 from torchmpam.errors import InputError
 from torchmpam.io.files import check_outputs
 from torchmpam.progress import ForEach, progress_bar, silently
+from torchmpam.runs import default_device
 from torchmpam.runs.jobs import TrainingJob
 from torchmpam.training import AtlasModule, ScanDataModule
 
@@ -59,7 +59,7 @@ def fit(job: TrainingJob, data: ScanDataModule, folder: Path, cache: Path, for_e
     checkpoint = last if job.resume and last.exists() else None
     module = AtlasModule.resumed(last, cache, for_each) if checkpoint else AtlasModule(job.atlas, cache, for_each)
     options: dict[str, Any] = {
-        "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
+        "accelerator": default_device(),
         "devices": "auto" if "strategy" in job.trainer else 1,
         "logger": CSVLogger(folder, name="logs"),
         "max_epochs": -1,

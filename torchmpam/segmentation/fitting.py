@@ -62,8 +62,8 @@ class SegmentationConfig(Settings):
         Stage(2, 2, 2.0, 1.2, free=True),
         Stage(2, 1, 1.0, 1.0, free=True),
     )
-    spring: float = 0.01
-    tension: float = 0.3
+    spring: float = 0.005
+    tension: float = 0.2
 
 
 def run_stages(

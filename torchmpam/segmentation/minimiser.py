@@ -24,7 +24,7 @@ def minimise(deformation: Deformation, terms: Sequence[BoundTerm], searches: Seq
     for search in searches:
         energies = [term(surface, search) for term in terms]
         normals = surface.normals()[: search.vertices]
-        stiffness = sum((energy.stiffness for energy in energies), torch.zeros_like(normals[:, 0]))
+        stiffness = torch.zeros_like(normals[:, 0]) + sum(energy.stiffness for energy in energies)
         scaled = deformation.preconditioner(normals, stiffness)
         for _ in range(_DESCENTS):
             with torch.enable_grad():

@@ -83,7 +83,7 @@ class Segmenter:
                 return view.search(0, points, normals, organ, reach=_SHORT_REACH).mean_cost(width=1.0)
 
             path.append(evolve(self.shape, pose, cost, self.config.evolution))
-        terms = [view, *(term.bind(self.scan, path[-1]) for term in self.extra_terms)]
+        terms: list[BoundTerm] = [view, *(term.bind(self.scan, path[-1]) for term in self.extra_terms)]
         return _Attempt([*path, *self._run(path[-1], self.config.stages[:1], terms)], view, terms)
 
     def _run(self, surface: Surface, stages: Sequence[Stage], terms: Sequence[BoundTerm]) -> Iterator[Surface]:

@@ -39,13 +39,15 @@ class Builder:
         config, device = self.config, self.cache.device
         surveys = self._survey()
         surfaces = [survey.surface for survey in surveys]
-        reference = self.cache(build_reference, surfaces, config.reference, for_each=self.for_each)
+        # A cut face is no part of the organ's shape, so cut cases teach only appearance, unless there are no others.
+        whole = [index for index, survey in enumerate(surveys) if not survey.is_cut] or list(range(len(surveys)))
+        reference = self.cache(build_reference, [surfaces[k] for k in whole], config.reference, for_each=self.for_each)
 
         def register(surface: Surface) -> Tensor:
             return self.cache(register_surface, reference, surface, config.reference.currents).vertices.cpu()
 
         registered = torch.stack(self.for_each(register, surfaces, "Registering the reference")).to(device)
-        shape = ShapeModel.learn(reference, list(registered), config.shape, correspondences=registered)
+        shape = ShapeModel.learn(reference, list(registered[whole]), config.shape, registered[whole])
 
         normalisation = Normalisation.pooled([survey.normalisation for survey in surveys])
         sizes = shape.radius, median(survey.voxel for survey in surveys)

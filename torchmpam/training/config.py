@@ -54,7 +54,7 @@ class TuningConfig(Settings):
     cases: int = 4
     rays: int = 80
     points: int = 96
-    appearance_rate: float = 0.02
+    appearance_rate: float = 0.04
     context_rate: float = 0.004
     context_decay: float = 0.1
     augmentation: AugmentationConfig = field(default_factory=AugmentationConfig)

@@ -22,7 +22,6 @@ class AugmentationConfig(Settings):
 
     Args:
         tilt: Of a ray's direction, in radians.
-        slide: Of a ray's origin across the normal, in organ radii: the error in correspondence to expect.
         turn: Of the whole scan, for the context model, in radians about each axis.
         stretch: Of log length.
         gain: Of log contrast.
@@ -32,7 +31,6 @@ class AugmentationConfig(Settings):
     """
 
     tilt: float = 0.25
-    slide: float = 0.12
     turn: float = 0.15
     stretch: float = 0.12
     gain: float = 0.25
@@ -40,7 +38,7 @@ class AugmentationConfig(Settings):
     bend: float = 0.15
     noise: float = 0.04
 
-    may_be_zero = ("tilt", "slide", "turn", "stretch", "gain", "bias", "bend", "noise")
+    may_be_zero = ("tilt", "turn", "stretch", "gain", "bias", "bend", "noise")
 
 
 class Draws:

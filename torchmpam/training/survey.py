@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 import torch
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 # Only a label's largest piece is learned. Shares of the label outside it that are worth a warning, and a refusal:
 _STRAY_WARNING, _STRAY_LIMIT = 0.03, 0.3
+_CUT_SHARE = 0.015
 _LEAST_VOXELS, _LEAST_VERTICES = 50, 500
 # How many times larger, smaller, longer or flatter than the median a case may be before it is pointed out.
 _ODD_VOLUME, _ODD_PROPORTION = 2.5, 1.7
@@ -37,9 +38,11 @@ class Survey:
     normalisation: Normalisation
     voxel: float
     """The scan's finest spacing, in mm."""
+    is_cut: bool
+    """Whether the edge of the scan cuts the organ."""
 
     def to(self, device: torch.device | str) -> "Survey":
-        return Survey(self.surface.to(device), self.posteriors.to(device), self.normalisation, self.voxel)
+        return replace(self, surface=self.surface.to(device), posteriors=self.posteriors.to(device))
 
 
 def check_label(mask: Volume, name: str) -> None:
@@ -65,7 +68,13 @@ def survey_case(image: Volume, mask: Volume, by_scan: bool, config: AtlasConfig,
     step = steps[len(steps) // 2]
     (level,) = Scan(image, normalisation).pyramid([step], surface.vertices, (rays.length + rays.reach) * step)
     posteriors = cache(cluster_case, level, surface, step, rays, config.clustering)
-    return Survey(surface, posteriors, normalisation, voxel)
+    return Survey(surface, posteriors, normalisation, voxel, _cut_area(mask) > _CUT_SHARE * float(surface.area()))
+
+
+def _cut_area(mask: Volume) -> float:
+    """The mm² of the scan's six faces that the label covers."""
+    counts = [int(mask.data.select(axis, 0).sum() + mask.data.select(axis, -1).sum()) for axis in range(3)]
+    return float((torch.tensor(counts) * mask.voxel_volume / mask.spacing).sum())
 
 
 def point_out_odd_cases(surveys: Sequence[Survey], names: Sequence[str]) -> None:

@@ -69,6 +69,7 @@ class MPAM(EnergyTerm):
         harmonics: ``(V, H)`` smooth functions on it.
     """
 
+    scales: list[ProfileModes]
     vertices: Tensor
     faces: Tensor
     harmonics: Tensor
@@ -85,7 +86,7 @@ class MPAM(EnergyTerm):
     ) -> None:
         super().__init__()
         self.config, self.normalisation, self.steps = config, normalisation, tuple(steps)
-        self.scales = nn.ModuleList(scales)
+        self.scales = nn.ModuleList(scales)  # type: ignore[assignment]
         for name, tensor in {"vertices": vertices, "faces": faces, "harmonics": harmonics}.items():
             self.register_buffer(name, tensor)
 
