@@ -52,7 +52,9 @@ def measure(row: str, config: list[str]) -> list[object]:
     for cached in folder.glob("atlas.mpam.run/cache/*"):
         cached.unlink()
     dataset = training_set(task, int(count), int(draw), folder)
-    training = timed("-m", "torchmpam", "train", dataset, "--out", atlas, "--overwrite", *config, "--label", *task.labels)
+    training = timed(
+        "-m", "torchmpam", "train", dataset, "--out", atlas, "--overwrite", *config, "--label", *task.labels
+    )
     scans = task.folder / "imagesTs"
     segmenting = timed("-m", "torchmpam", "segment", atlas, scans, "--out", predictions, "--overwrite")
     scores, results = independent_scores(predictions, task), json.loads((predictions / "results.json").read_text())
@@ -65,7 +67,8 @@ def measure(row: str, config: list[str]) -> list[object]:
         f"{sum(result['status'] == 'ok' for result in results.values())}/{len(results)}",
         f"{sum(map(is_sound, predictions.glob('meshes/*.ply')))}/{len(results)}",
         f"{training.seconds:.0f} s, {training.cpu_seconds:.0f} CPU s, {training.gigabytes:.1f} GB",
-        f"{segmenting.seconds / len(results):.2f} s ({fmean(each['seconds'] for each in results.values()):.2f} s fitting), {segmenting.gigabytes:.1f} GB",
+        f"{segmenting.seconds / len(results):.2f} s, {segmenting.gigabytes:.1f} GB",
+        f"{fmean(result['seconds'] for result in results.values()):.2f} s",
     ]
 
 
@@ -74,5 +77,5 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", default=HEADLINE)
     parser.add_argument("--config", help="in place of the defaults")
     options = parser.parse_args()
-    header = ["Organ:scans", "Dice", "ASSD (mm)", "Worst Dice", "ok", "Sound meshes", "Training", "A scan"]
+    header = ["Organ:scans", "Dice", "ASSD (mm)", "Worst Dice", "ok", "Sound meshes", "Training", "A scan", "Fitting"]
     print_table(header, [measure(row, ["--config", options.config] if options.config else []) for row in options.rows])

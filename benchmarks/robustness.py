@@ -29,7 +29,10 @@ def main() -> None:
     groups = shifts.ORDINARY | shifts.DEGRADED | shifts.WITHOUT
     outcomes: dict[str, list[tuple[float, str]]] = {name: [] for name in groups}
     for path in paths:
-        pair = read_volume(task.folder / path), read_mask(task.folder / path.replace("images", "labels"), Organ(task.labels))
+        pair = (
+            read_volume(task.folder / path),
+            read_mask(task.folder / path.replace("images", "labels"), Organ(task.labels)),
+        )
         for name, shift in groups.items():
             scan, truth = shift(*pair)
             result = atlas.segment(scan)

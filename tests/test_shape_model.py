@@ -8,6 +8,7 @@ from torchmpam.geometry import remesh
 from torchmpam.priors import ShapeConfig, ShapeModel
 from torchmpam.priors.shape import learning
 from torchmpam.priors.shape.deformations import ModelDeformation, NormalDeformation
+from torchmpam.priors.terms import LocalEnergy
 
 BENDS = (0.4, 0.7, 1.0, 1.3, 1.6)
 
@@ -105,10 +106,12 @@ def test_a_preconditioner_inverts_the_gauss_newton_matrix(free):
     deformation = NormalDeformation(surface, 0.5, 0.2) if free else ModelDeformation(model, surface)
     normals, stiffness = surface.normals(), torch.rand(len(surface.vertices), dtype=torch.float64)
 
+    descent = deformation.descent(surface, LocalEnergy(None, stiffness))
+
     def energy(parameters):
         moves = ((deformation.surface(parameters).vertices - surface.vertices) * normals).sum(-1)
-        return deformation.energy(parameters) + (stiffness * moves.square()).sum() / 2
+        return descent.internal(parameters) + (stiffness * moves.square()).sum() / 2
 
     step = torch.randn_like(deformation.start)
     gradient = torch.autograd.functional.hessian(energy, deformation.start) @ step
-    assert_close(deformation.preconditioner(normals, stiffness)(gradient), step, atol=0.05, rtol=0.05)
+    assert_close(descent.scaled(gradient), step, atol=0.05, rtol=0.05)

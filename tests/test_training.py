@@ -76,7 +76,7 @@ def test_one_mr_scan_of_two_sequences_is_enough_under_a_plain_trainer(tmp_path):
     trainer = Trainer(max_epochs=-1, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
     trainer.fit(module, ScanDataModule(DataConfig(str(tmp_path / "pairs.csv"))))
     image, mask = sequences(11, 300.0)
-    assert module.atlas.appearance_prior.normalisation.by_scan
+    assert module.atlas.appearance_prior.sampling.normalisation.by_scan
     assert dice(module.atlas.segment(image).mask, mask) > 0.92
     with pytest.raises(InputError, match="2 channel"):
         module.atlas.segment(mask)

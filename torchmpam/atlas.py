@@ -19,16 +19,17 @@ from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.tensors import read_tensors, write_tensors
 from torchmpam.priors import (
     MPAM,
-    AppearanceConfig,
+    AppearancePrior,
     ContextConfig,
     ContextModel,
+    EdgePrior,
     EnergyTerm,
-    Normalisation,
-    Scan,
+    NearestMode,
     ShapeConfig,
     ShapeModel,
 )
 from torchmpam.priors.appearance.modes import ProfileModes
+from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.registration.reference import align_surface
 from torchmpam.segmentation.confidence import Signs, Status, confidence_of, status_of
 from torchmpam.segmentation.fitting import SegmentationConfig
@@ -38,6 +39,7 @@ FORMAT_VERSION = 1
 
 # An organ is truncated if more than this share of its vertices is outside the scan.
 _TRUNCATED = 0.02
+_APPEARANCE_PRIORS = {"tuned": MPAM, "mpam": NearestMode, "pcap": NearestMode, "edges": EdgePrior}
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,7 @@ class _Description:
 
     version: int
     shape: ShapeConfig
-    appearance: AppearanceConfig
-    steps: tuple[float, ...]
-    normalisation: Normalisation
+    appearance: Sampling
     context: ContextConfig
     spacings: tuple[float, ...]
     segmentation: SegmentationConfig
@@ -101,7 +101,7 @@ class Atlas(nn.Module):
     def __init__(
         self,
         shape_prior: ShapeModel,
-        appearance_prior: MPAM,
+        appearance_prior: AppearancePrior,
         context: ContextModel,
         config: SegmentationConfig | None = None,
         summary: Summary | None = None,
@@ -113,7 +113,7 @@ class Atlas(nn.Module):
     @property
     def channels(self) -> int:
         """How many channels a scan must have."""
-        return len(self.appearance_prior.normalisation.low)
+        return len(self.appearance_prior.sampling.normalisation.low)
 
     @torch.no_grad()
     def segment(
@@ -129,11 +129,10 @@ class Atlas(nn.Module):
         """
         if not isinstance(volume, Volume):
             raise InputError(f"a scan must be a Volume, as from read_volume, got {type(volume).__name__}")
-        mean = self.shape_prior.mean
-        volume = volume.to(mean.device)
-        scan = Scan(volume, self.appearance_prior.normalisation, mean.dtype)
+        scan = self.appearance_prior.scan(volume)
+        volume = scan.volume
         scan.check_finite()
-        with torch.autocast(mean.device.type, enabled=False):
+        with torch.autocast(volume.data.device.type, enabled=False):
             segmenter = Segmenter(scan, self.shape_prior, self.appearance_prior, self.context, terms, self.config)
             surface, signs, uncertainty = segmenter.fit(None if start is None else self._starting_surface(start))
         confidence = confidence_of(signs, self.summary.signs)
@@ -165,11 +164,8 @@ class Atlas(nn.Module):
 
     def description(self) -> dict[str, Any]:
         """What :meth:`restore` needs beside the ``state_dict``, in JSON's types."""
-        appearance, context = self.appearance_prior, self.context
-        parts = (appearance.config, appearance.steps, appearance.normalisation, context.config, context.spacings)
-        return msgspec.to_builtins(
-            _Description(FORMAT_VERSION, self.shape_prior.config, *parts, self.config, self.summary)
-        )
+        parts = self.shape_prior.config, self.appearance_prior.sampling, self.context.config, self.context.spacings
+        return msgspec.to_builtins(_Description(FORMAT_VERSION, *parts, self.config, self.summary))
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> Atlas:
@@ -184,13 +180,12 @@ class Atlas(nn.Module):
             places = {name: name.rpartition(".") for name in tensors}
             return {leaf: tensors[name] for name, (parent, _, leaf) in places.items() if parent == module}
 
-        scales = [ProfileModes(**own(f"appearance_prior.scales.{index}")) for index in range(len(stored.steps))]
-        atlas = cls(
-            ShapeModel(stored.shape, **own("shape_prior")),
-            MPAM(stored.appearance, stored.normalisation, stored.steps, scales, **own("appearance_prior")),
-            ContextModel(stored.context, stored.spacings, len(stored.normalisation.low)).to(scales[0].means.dtype),
-            stored.segmentation,
-            stored.summary,
-        )
+        sampling, parts = stored.appearance, own("appearance_prior")
+        if sampling.config.kind == "tuned":
+            parts["scales"] = [ProfileModes(**own(f"appearance_prior.scales.{n}")) for n in range(len(sampling.steps))]
+        appearance = _APPEARANCE_PRIORS[sampling.config.kind](sampling, **parts)
+        context = ContextModel(stored.context, stored.spacings, len(sampling.normalisation.low))
+        shape = ShapeModel(stored.shape, **own("shape_prior"))
+        atlas = cls(shape, appearance, context.to(shape.mean.dtype), stored.segmentation, stored.summary)
         atlas.load_state_dict(tensors)
         return atlas

@@ -1,17 +1,22 @@
 """Cascading boosted clustering with the hierarchical approach (Chung and Delingette, section 3)."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmpam.clustering.mixture import expectation_maximisation, fit_gaussians, gray_code_centres
-from torchmpam.clustering.spectral import eigengap, spectral_embedding
+from torchmpam.clustering.measures import Measure, dissimilarities, metric_of
+from torchmpam.clustering.mixture import expectation_maximisation, fit_gaussians, gray_code_centres, k_means
+from torchmpam.clustering.spectral import Graph, eigengap, spectral_embedding
 from torchmpam.settings import Settings
 
 POSTERIOR_THRESHOLD = 1e-3
 """A profile belongs to the modes whose posterior probability is above this."""
+
+# A pass or a cascade has settled when it changes less than this share of the profiles.
+_STEADY = 0.02
 
 
 @dataclass(frozen=True)
@@ -19,9 +24,14 @@ class ClusteringConfig(Settings):
     """Boosted spectral clustering of one mesh's profiles.
 
     Args:
+        variant: One pass; a cascade that clusters the rejected profiles anew; or one that also adds modes until enough
+            are kept. ``k-means`` is a baseline with ``most_modes`` clusters, and no embedding or boosting.
+        graph: Which profiles are joined.
+        start: EM's first centres.
+        measure: How a profile is compared with a mode, to find the boundary.
         neighbours: The share of the profiles that are each one's neighbours in the graph.
         neighbour_weight: What the distance between profiles of adjacent vertices is multiplied by (ω).
-        landmarks: How many profiles the spectrum is found on.
+        landmarks: How many profiles the spectrum is found on; with none, all.
         gap: The drop in the eigenvalues that sets the first number of modes (δ).
         tolerance: A profile is kept if its modes place the boundary within this many samples of the truth.
         least_share: The share of all profiles that a mixture must keep to be saved (ρ).
@@ -30,9 +40,13 @@ class ClusteringConfig(Settings):
         ridge: Added to every variance, as a share of the profiles' own.
     """
 
+    variant: Literal["single", "cascade", "hierarchical", "k-means"] = "hierarchical"
+    graph: Graph = "nearest"
+    start: Literal["gray", "random"] = "gray"
+    measure: Measure = "mahalanobis"
     neighbours: float = 0.14
     neighbour_weight: float = 0.8
-    landmarks: int = 300
+    landmarks: int | None = 300
     gap: float = 0.15
     tolerance: int = 1
     least_share: float = 0.03
@@ -61,8 +75,10 @@ def boosted_clustering(
     """
     config = config or ClusteringConfig()
     profiles = shifted[:, shifted.shape[1] // 2]
-    ridge = config.ridge * float(profiles.var(0).mean()) + 1e-12
-    least_kept = max(config.least_share * len(profiles), 2 * config.most_modes)
+    if config.variant == "k-means":
+        return k_means(profiles, _random_rows(profiles, config.most_modes))
+    is_hierarchical, ridge = config.variant == "hierarchical", config.ridge * float(profiles.var(0).mean()) + 1e-12
+    least_kept = max((config.least_share if is_hierarchical else _STEADY) * len(profiles), 2 * config.most_modes)
     posteriors = profiles.new_zeros(len(profiles), 0)
     rejected = torch.ones_like(profiles[:, 0], dtype=torch.bool)
     while rejected.sum() > least_kept:
@@ -73,12 +89,19 @@ def boosted_clustering(
             edges=None if edges is None else (rejected.cumsum(0) - 1)[edges[rejected[edges].all(1)]],
             neighbour_weight=config.neighbour_weight,
             landmarks=config.landmarks,
+            graph=config.graph,
         )
-        first = config.least_modes if posteriors.shape[1] else eigengap(embedding.eigenvalues, config.gap)
-        for count in range(min(first, config.most_modes), config.most_modes + 1):
+        starts_over = is_hierarchical and posteriors.shape[1]
+        first = min(
+            config.least_modes if starts_over else eigengap(embedding.eigenvalues, config.gap), config.most_modes
+        )
+        for count in range(first, (config.most_modes if is_hierarchical else first) + 1):
             spectral = F.normalize(embedding.eigenvectors[:, :count], dim=1)
-            mixture = expectation_maximisation(spectral, gray_code_centres(count, count))
-            kept = keep_localised(shifted[rejected], mixture.responsibilities, ridge, config.tolerance)
+            centres = (
+                gray_code_centres(count, spectral.shape[1]) if config.start == "gray" else _random_rows(spectral, count)
+            )
+            responsibilities = expectation_maximisation(spectral, centres).responsibilities
+            kept = keep_localised(shifted[rejected], responsibilities, ridge, config.tolerance, config.measure)
             if kept.any(1).sum() >= least_kept:
                 break
         else:
@@ -86,10 +109,18 @@ def boosted_clustering(
         found = profiles.new_zeros(len(profiles), kept.shape[1])
         found[rejected] = kept
         posteriors, rejected = torch.cat([posteriors, found], 1), rejected & ~found.any(1)
+        if config.variant == "single":
+            break
     return posteriors
 
 
-def keep_localised(shifted: Tensor, responsibilities: Tensor, ridge: float, tolerance: int) -> Tensor:
+def _random_rows(points: Tensor, count: int) -> Tensor:
+    return points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:count]]
+
+
+def keep_localised(
+    shifted: Tensor, responsibilities: Tensor, ridge: float, tolerance: int, measure: Measure = "mahalanobis"
+) -> Tensor:
     """One boosting pass: refit the modes and reject the profiles that they mislocate, until hardly any more go.
 
     Returns:
@@ -100,10 +131,11 @@ def keep_localised(shifted: Tensor, responsibilities: Tensor, ridge: float, tole
     while len(active := weights.any(1).nonzero()[:, 0]):
         candidates = shifted[active]
         modes = fit_gaussians(candidates[:, middle], weights[active], ridge)
-        distances = modes.mahalanobis(candidates.flatten(0, 1)).unflatten(1, candidates.shape[:2])
-        best = distances.masked_fill(weights[active].mT[..., None] == 0, torch.inf).amin(0).argmin(1)
+        costs = dissimilarities(candidates.flatten(0, 1), modes.means, metric_of(modes, measure), measure)
+        costs = costs.unflatten(0, candidates.shape[:2]).masked_fill(weights[active, None] == 0, torch.inf)
+        best = costs.amin(2).argmin(1)
         lost = active[(best - middle).abs() > tolerance]
         weights[lost] = 0
-        if len(lost) <= 0.02 * len(active):
+        if len(lost) <= _STEADY * len(active):
             break
     return weights[:, weights.sum(0) > 2]

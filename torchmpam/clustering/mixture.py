@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmpam.geometry.pairwise import nearest
+
 
 class Gaussians(NamedTuple):
     """K weighted Gaussians in D dimensions."""
@@ -17,26 +19,15 @@ class Gaussians(NamedTuple):
     covariances: Tensor
     """``(..., K, D, D)``"""
 
-    def whitening(self) -> Tensor:
-        """``(..., K, D, D)`` inverse Cholesky factors W, with Σ⁻¹ = WᵀW."""
-        factor = torch.linalg.cholesky(self.covariances)
-        identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-        return torch.linalg.solve_triangular(factor, identity, upper=False)
-
-    def mahalanobis(self, points: Tensor) -> Tensor:
-        """``(..., K, N)`` squared Mahalanobis distances of ``(..., N, D)`` points."""
-        return self._whitened_norms(points, self.whitening())
-
     def log_joint(self, points: Tensor) -> Tensor:
         """``(..., K, N)`` log π_k N(x; μ_k, Σ_k)."""
-        whitening = self.whitening()
+        factor = torch.linalg.cholesky(self.covariances)
+        identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+        whitening = torch.linalg.solve_triangular(factor, identity, upper=False)
+        whitened = (whitening.flatten(-3, -2) @ points.mT).unflatten(-2, self.means.shape[-2:])
         constant = (self.counts / self.counts.sum(-1, keepdim=True)).log() - points.shape[-1] * math.log(math.tau) / 2
         constant = constant + whitening.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        return constant[..., None] - self._whitened_norms(points, whitening) / 2
-
-    def _whitened_norms(self, points: Tensor, whitening: Tensor) -> Tensor:
-        whitened = (whitening.flatten(-3, -2) @ points.mT).unflatten(-2, self.means.shape[-2:])
-        return (whitened - whitening @ self.means[..., None]).square().sum(-2)
+        return constant[..., None] - (whitened - whitening @ self.means[..., None]).square().sum(-2) / 2
 
 
 class Mixture(NamedTuple):
@@ -96,6 +87,15 @@ def expectation_maximisation(
         if converged := bool(((likelihood - before).abs() < tolerance).all()):
             break
     return Mixture(modes, weights.mT, likelihood, converged)
+
+
+def k_means(points: Tensor, centres: Tensor, iterations: int = 20) -> Tensor:
+    """``(N, K)`` ones and zeros that give each of ``(N, D)`` points its cluster, by Lloyd's method."""
+    for _ in range(iterations):
+        members = torch.eye(len(centres), dtype=points.dtype, device=points.device)[nearest(points, centres)]
+        members = members[:, members.any(0)]
+        centres = members.mT @ points / members.sum(0)[:, None]
+    return members
 
 
 def merge_gaussians(modes: Gaussians, cap: int) -> tuple[Gaussians, Tensor]:

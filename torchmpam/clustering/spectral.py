@@ -1,11 +1,13 @@
 """Spectral embedding of profiles (Ng, Jordan and Weiss 2001), through landmarks when there are many."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchmpam.errors import InputError
+
+Graph = Literal["nearest", "epsilon", "full"]
 
 _ROWS = 2048  # Profiles that are extended from the landmarks at a time.
 _KRYLOV_DEPTH = 7
@@ -29,6 +31,7 @@ def spectral_embedding(
     edges: Tensor | None = None,
     neighbour_weight: float = 0.8,
     landmarks: int | None = 1000,
+    graph: Graph = "nearest",
 ) -> Embedding:
     """Embed profiles by their nearest-neighbour graph, with affinity exp(-distance² / 2σ²).
 
@@ -43,6 +46,8 @@ def spectral_embedding(
         edges: ``(E, 2)`` pairs of profiles that are neighbours on the mesh.
         neighbour_weight: What the distance between such a pair is multiplied by (ω).
         landmarks: The size of the sample. With ``None``, or no more profiles than this, the result is exact.
+        graph: In place of the nearest, ``"epsilon"`` joins all pairs within one distance, which gives the median
+            profile that share of neighbours; and ``"full"`` joins every pair.
     """
     profiles = torch.as_tensor(profiles)
     if profiles.ndim != 2 or len(profiles) < 3 or not profiles.isfinite().all():
@@ -60,20 +65,25 @@ def spectral_embedding(
         return table
 
     def affinity(table: Tensor, reach: Tensor) -> Tensor:
-        joined = table <= reach.maximum(landmark_reach.mT)
-        return table.clamp_max(40).neg_().exp_().mul_(joined)
+        if graph == "nearest":
+            limit = reach.maximum(landmark_reach.mT)
+        elif graph == "epsilon":  # A profile that this leaves alone keeps its closest, or it could not be embedded.
+            limit = table.amin(1, keepdim=True).maximum(landmark_table.amin(0)).maximum(landmark_reach.median())
+        else:
+            limit = table.new_full((), torch.finfo(table.dtype).max)
+        return table.clamp_max(40).neg_().exp_().mul_(table <= limit)
 
-    table = squared_distances(chosen)
-    landmark_reach = table.kthvalue(rank, keepdim=True).values
-    graph = affinity(table, landmark_reach)
-    scaling = graph.sum(1, keepdim=True).rsqrt()
-    values, vectors = _top_eigenpairs(graph * scaling * scaling.mT, min(n_components, len(chosen)))
+    landmark_table = squared_distances(chosen)
+    landmark_reach = landmark_table.kthvalue(rank, keepdim=True).values
+    weights = affinity(landmark_table, landmark_reach)
+    scaling = weights.sum(1, keepdim=True).rsqrt()
+    values, vectors = _top_eigenpairs(weights * scaling * scaling.mT, min(n_components, len(chosen)))
     if len(chosen) < len(points):
         extension, parts = vectors * scaling, []
         for rows in torch.arange(len(points), device=points.device).split(_ROWS):
             table = squared_distances(rows)
-            graph = affinity(table, table[:, ::2].kthvalue((rank + 1) // 2, keepdim=True).values)
-            parts.append(graph @ extension * graph.sum(1, keepdim=True).rsqrt())
+            weights = affinity(table, table[:, ::2].kthvalue((rank + 1) // 2, keepdim=True).values)
+            parts.append(weights @ extension * weights.sum(1, keepdim=True).rsqrt())
         vectors = torch.nn.functional.normalize(torch.cat(parts), dim=0)
     return Embedding(values, vectors * torch.where(vectors.pow(3).sum(0) < 0, -1, 1))
 

@@ -58,7 +58,6 @@ def untangle(path: Sequence[Surface]) -> Surface:
     """
     surface, history = path[-1], torch.stack([each.vertices for each in path])
     topology, indices = surface.topology, torch.arange(len(surface.vertices), device=history.device)
-    degree = topology.half_edges[:, 0].bincount()[:, None]
     time, moved = torch.full_like(surface.vertices[:, :1], len(path) - 1), None
     for attempt in range(_SMOOTHING_ROUNDS + 3 * len(path)):
         crossing = crossing_faces(surface, moved)
@@ -66,13 +65,13 @@ def untangle(path: Sequence[Surface]) -> Surface:
             return surface
         share = torch.zeros_like(time).index_fill(0, surface.faces[crossing].flatten(), 1)
         for _ in range(2 + attempt):
-            share = share.maximum(share - topology.laplacian(share) / degree)
+            share = share.maximum(topology.smoothed(share))
         vertices = surface.vertices
         if attempt >= _SMOOTHING_ROUNDS:
             before, time = _at(history, time, indices), (time - 2 * share).clamp_min(0)
             vertices = vertices + _at(history, time, indices) - before
         for _ in range(2):
-            vertices = vertices - 0.6 * share * topology.laplacian(vertices) / degree
+            vertices = topology.smoothed(vertices, 0.6 * share)
         surface, moved = surface.with_vertices(vertices), (share[surface.faces, 0] > 0).any(1)
     return path[0]
 

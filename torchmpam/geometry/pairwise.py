@@ -72,6 +72,15 @@ def soft_matches(observed: Tensor, model: Tensor, sigma: float | Tensor) -> Soft
     return SoftMatches(moments[..., 3, :], moments[..., :3, :].mT, log_likelihood)
 
 
+def soft_neighbours(x: Tensor, y: Tensor, sigma: float | Tensor) -> Tensor:
+    """``(..., N, D)`` Σ_j γ_ij y_j: the most probable place among ``(..., M, D)`` y of each of ``(..., N, D)`` x."""
+
+    def reduce(logits: Tensor, _: slice) -> Tensor:
+        return (logits - logits.detach().amax(-1, keepdim=True)).clamp_min(_LOG_FLOOR).softmax(-1) @ y
+
+    return torch.cat(list(_tiles(x, y, sigma, reduce)), -2)
+
+
 def nearest(x: Tensor, y: Tensor) -> Tensor:
     """``(..., N)`` index of the point of ``(..., M, D)`` y that is closest to each of ``(..., N, D)`` x."""
     return torch.cat(list(_tiles(x.detach(), y.detach(), 1.0, lambda logits, _: logits.max(-1).indices)), -1)

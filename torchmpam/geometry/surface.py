@@ -32,6 +32,17 @@ class Topology:
         return torch.stack([keys >> 32, keys & 0xFFFFFFFF], -1)
 
     @cached_property
+    def degrees(self) -> Tensor:
+        """``(V, 1)`` how many faces, and on a closed surface how many neighbours, each vertex has."""
+        return self.faces.flatten().bincount()[:, None]
+
+    @cached_property
+    def face_neighbours(self) -> Tensor:
+        """``(F, 3)`` the face across each edge of a closed surface: the edges of its dual, the simplex mesh."""
+        keys, order = self._keys(self.half_edges).sort()
+        return (order[torch.searchsorted(keys, self._keys(self.half_edges.flip(-1)))] // 3).view(-1, 3)
+
+    @cached_property
     def is_closed(self) -> bool:
         """Whether every edge has exactly two faces, which are wound the same way."""
         forward, backward = self._keys(self.half_edges), self._keys(self.half_edges.flip(-1))
@@ -46,6 +57,10 @@ class Topology:
         """Σ over neighbours of (own value - neighbour's), for ``(..., V, C)`` values on a closed surface."""
         start, end = self.half_edges.unbind(-1)
         return torch.zeros_like(values).index_add(-2, start, values.index_select(-2, start) - values[..., end, :])
+
+    def smoothed(self, values: Tensor, share: float | Tensor = 1.0) -> Tensor:
+        """``(..., V, C)`` values, each moved a share of the way to the mean of its neighbours'."""
+        return values - share * self.laplacian(values) / self.degrees
 
     @staticmethod
     def _keys(edges: Tensor) -> Tensor:

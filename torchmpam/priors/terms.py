@@ -17,8 +17,9 @@ class Search(NamedTuple):
     """Which of the appearance prior's scales; 0 is the coarsest."""
     vertices: int
     """How many of the surface's first vertices look."""
-    width: float
-    """How far from a vertex a likely boundary still pulls it, in samples (w)."""
+    width: float | None
+    """How far from a vertex a likely boundary still pulls it, in samples (w). With none, the likeliest pulls as a unit
+    spring, as in the papers."""
 
 
 class LocalEnergy(NamedTuple):
@@ -46,6 +47,17 @@ class EnergyTerm(nn.Module):
         return lambda surface, search: LocalEnergy(lambda moved: self.energy(moved, scan.volume))
 
 
+class Descent(NamedTuple):
+    """How to lower the energy from one surface."""
+
+    internal: Callable[[Tensor], Tensor]
+    """The ``(...,)`` internal energy of ``(..., P)`` parameters."""
+    scaled: Callable[[Tensor], Tensor]
+    """Turns a ``(P,)`` gradient into a step."""
+    explicit: bool = False
+    """Whether that step is taken once and as it is. If not, its best length is sought, so the energy never rises."""
+
+
 class Deformation(Protocol):
     """The shapes that a prior allows near one surface, as a function of ``(..., P)`` parameters."""
 
@@ -54,8 +66,4 @@ class Deformation(Protocol):
 
     def surface(self, parameters: Tensor) -> Surface: ...
 
-    def energy(self, parameters: Tensor) -> Tensor:
-        """``(...,)`` the internal energy."""
-
-    def preconditioner(self, normals: Tensor, stiffness: Tensor) -> Callable[[Tensor], Tensor]:
-        """Turns a gradient into a Gauss-Newton step, given the external energy's curvature along ``(V, 3)`` normals."""
+    def descent(self, surface: Surface, external: LocalEnergy) -> Descent: ...

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from torchmpam.geometry.meshing import remesh
-from torchmpam.geometry.pairwise import spread_order
+from torchmpam.geometry.pairwise import nearest, spread_order
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import fit_transform, transform_points
 from torchmpam.progress import ForEach, silently
@@ -25,6 +26,8 @@ class ReferenceConfig(Settings):
 
     Args:
         vertices: The most vertices that it gets. It has fewer where an edge would be shorter than a voxel.
+        refinement: How many times finer than that, and so than each case's own mesh, it is then made.
+        direction: Whether it is deformed onto each case, or each case onto it.
         rounds: How often it is registered to the cases and replaced by their mean.
         round_cases: The most cases in one round; the mean of more hardly differs.
         round_levels: How many of the coarsest currents levels a round uses.
@@ -32,6 +35,8 @@ class ReferenceConfig(Settings):
     """
 
     vertices: int = 4000
+    refinement: float = 1.0
+    direction: Literal["to_case", "to_reference"] = "to_case"
     rounds: int = 2
     round_cases: int = 8
     round_levels: int = 3
@@ -47,9 +52,14 @@ def align_surface(reference: Surface, target: Surface) -> Surface:
     return scaled.transformed(gmm_rigid(moving, fixed).matrix)
 
 
-def register_surface(reference: Surface, target: Surface, config: CurrentsConfig | None = None) -> Surface:
-    """Align a reference with a target, and deform it onto it."""
-    return register_currents(align_surface(reference, target), target, config)
+def register_surface(reference: Surface, target: Surface, config: ReferenceConfig | None = None) -> Surface:
+    """The reference's faces over the places on a target that correspond to its vertices."""
+    config, aligned = config or ReferenceConfig(), align_surface(reference, target)
+    if config.direction == "to_case":
+        return register_currents(aligned, target, config.currents)
+    deformed = register_currents(target, aligned, config.currents).vertices
+    undoing = (target.vertices - deformed)[nearest(aligned.vertices, deformed)]
+    return aligned.with_vertices(aligned.vertices + aligned.topology.smoothed(undoing))
 
 
 def build_reference(
@@ -60,7 +70,7 @@ def build_reference(
     Its vertices are in farthest-point order, so the first n of them are an even sample for coarse work.
     """
     config = config or ReferenceConfig()
-    coarse = replace(config.currents, widths=config.currents.widths[: config.round_levels])
+    coarse = replace(config, currents=replace(config.currents, widths=config.currents.widths[: config.round_levels]))
     radius = torch.stack([surface.radius() for surface in surfaces]).mean()
     reference = _most_typical(surfaces)
     vertices = len(reference.vertices)
@@ -72,12 +82,14 @@ def build_reference(
         )
         mean = transform_points(fit_transform(shapes, shapes.mean(0), "rigid"), shapes).mean(0)
         reference = remesh(reference.with_vertices(mean), vertices)
+    if config.refinement != 1:
+        reference = remesh(reference, round(config.refinement * vertices))
     order = spread_order(reference.vertices, len(reference.vertices))
     centred = (reference.vertices - reference.vertices.mean(0)) * (radius / reference.radius())
     return Surface(centred[order], order.argsort()[reference.faces])
 
 
-def _registered_vertices(reference: Surface, config: CurrentsConfig, target: Surface) -> Tensor:
+def _registered_vertices(reference: Surface, config: ReferenceConfig, target: Surface) -> Tensor:
     """On the CPU, so that ranks can share them."""
     return register_surface(reference, target, config).vertices.cpu()
 

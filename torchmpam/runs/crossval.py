@@ -15,7 +15,7 @@ import torch
 from torchmpam.errors import InputError
 from torchmpam.io import Case, write_volume
 from torchmpam.io.files import check_outputs, write_text
-from torchmpam.metrics import Scores, score
+from torchmpam.metrics import score
 from torchmpam.progress import ForEach, silently
 from torchmpam.runs import default_device
 from torchmpam.runs.comparison import OUTPUTS, Outcome, write_comparison

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchmpam.atlas import Atlas
+from torchmpam.priors import MPAM
 from torchmpam.runs import pictures
 from torchmpam.runs.report import write_page
 
@@ -16,7 +17,7 @@ _SHAPE_MODES, _APPEARANCE_MODES = 4, 9
 def summarise(atlas: Atlas) -> dict[str, str]:
     """The training summary, in words."""
     summary, shape, appearance = atlas.summary, atlas.shape_prior, atlas.appearance_prior
-    normalisation = appearance.normalisation
+    normalisation = appearance.sampling.normalisation
     windows = ", ".join(
         f"{low:.4g} to {high:.4g}" for low, high in zip(normalisation.low, normalisation.high, strict=True)
     )
@@ -28,28 +29,30 @@ def summarise(atlas: Atlas) -> dict[str, str]:
         "Registration to the labels": f"Dice {summary.registration_dice:.3f}",
         "Shape modes": f"{len(shape.modes)} learned, {shape.n_coefficients - len(shape.modes)} affine and smooth",
         "Boosted clustering": f"{summary.clusters} modes, which kept {summary.profiles_kept:.0%} of the profiles",
-        "Appearance modes": f"{len(appearance.scales[0].means)} at each scale",
-        "Scales": ", ".join(f"{step:.2g}" for step in appearance.steps) + " mm a sample",
+        "Appearance prior": f"MPAM with {len(appearance.scales[0].means)} tuned modes a scale"
+        if isinstance(appearance, MPAM)
+        else f"{appearance.sampling.config.kind}, as published",
+        "Scales": ", ".join(f"{step:.2g}" for step in appearance.sampling.steps) + " mm a sample",
     }
 
 
 @torch.no_grad()
 def write_inspection(atlas: Atlas, path: Path) -> None:
     """The summary, the appearance modes on the surface with their profiles, and the shape modes at ± 2 SD."""
-    rays = atlas.appearance_prior.config.rays
+    prior = atlas.appearance_prior
+    rays = prior.sampling.config.rays
     write_page(
         path,
         "atlas.html",
         summary=summarise(atlas),
         boundary=100 * rays.inward / max(1, rays.length - 1),
-        scales=[_scale(atlas, index) for index in range(len(atlas.appearance_prior.steps))],
+        scales=[_scale(prior, index) for index in range(len(prior.scales))] if isinstance(prior, MPAM) else [],
         shape_modes=[_shape_mode(atlas, index) for index in range(min(_SHAPE_MODES, len(atlas.shape_prior.modes)))],
     )
 
 
-def _scale(atlas: Atlas, index: int) -> dict[str, Any]:
-    appearance = atlas.appearance_prior
-    means, length = appearance.scales[index].means.cpu(), appearance.config.rays.length
+def _scale(appearance: MPAM, index: int) -> dict[str, Any]:
+    means, length = appearance.scales[index].means.cpu(), appearance.sampling.config.rays.length
     likeliest = appearance.scales[index].log_weights(appearance.harmonics)[:, 0].argmax(1).cpu()
     shares = likeliest.bincount(minlength=len(means)) / len(likeliest)
     colours, modes = torch.full((len(means), 3), 0.6), []
@@ -59,10 +62,10 @@ def _scale(atlas: Atlas, index: int) -> dict[str, Any]:
         points = " ".join(f"{100 * place / max(1, length - 1):.1f},{30 - 14 * value:.1f}" for place, value in profile)
         colour = "#" + bytes((255 * colours[mode]).long().tolist()).hex()
         modes.append({"index": mode, "share": float(shares[mode]), "points": points, "colour": colour})
-    painted = [(atlas.shape_prior.reference, colours[likeliest])]
+    painted = [(appearance.reference, colours[likeliest])]
     views = pictures.FRONT, pictures.BACK, pictures.AXIAL._replace(name="From below")
     return {
-        "step": appearance.steps[index],
+        "step": appearance.sampling.steps[index],
         "modes": [mode for mode in modes if mode["share"]],
         "pictures": [pictures.surface_picture(painted, view) for view in views],
     }

@@ -56,7 +56,7 @@ def slice_picture(
         return slab.sample(points).where(slab.contains(points), torch.nan).numpy()
 
     grey = np.ma.masked_invalid(plane(scan))
-    low, high = _window(grey.compressed())
+    low, high = _window(scan, centre, width)
     image = Image.fromarray((((grey - low) / (high - low)).clip(0, 1).filled(0) * 255).astype(np.uint8))
     outlines = []
     for style, mask in masks:
@@ -86,13 +86,15 @@ def surface_picture(surfaces: Sequence[tuple[Surface, Tensor]], view: View, widt
 
 def heat(values: Tensor) -> Tensor:
     """``(..., 3)`` colours for values from 0 to 1: pale blue, through yellow, to red."""
-    stops = [(0.0, 0.72, 0.84, 0.95), (0.5, 1.0, 0.85, 0.3), (1.0, 0.85, 0.1, 0.1)]
+    stops = [(0.2, 0.72, 0.84, 0.95), (0.6, 1.0, 0.85, 0.3), (1.0, 0.85, 0.1, 0.1)]
     places, *channels = zip(*stops, strict=True)
     return torch.from_numpy(np.stack([np.interp(values.numpy(force=True), places, each) for each in channels], -1))
 
 
-def _window(values: np.ndarray) -> tuple[float, float]:
-    """Nearly all of the values; but for CT with air in it, the usual soft-tissue window."""
+def _window(scan: Volume, centre: Tensor, width: float) -> tuple[float, float]:
+    """Nearly all of the values in a cube; but for CT with air in it, the usual soft-tissue window."""
+    values = scan.around(centre, width / 2).data[::3, ::3, ::2].float().numpy(force=True)
+    values = values[np.isfinite(values)]
     low, high = np.percentile(values, [0.5, 99.5]) if len(values) else (0.0, 0.0)
     return (-160.0, 240.0) if low < -500 and high < 4000 else (low, max(high, low + 1e-6 * (1 + abs(low))))
 

@@ -13,7 +13,7 @@ from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Volume
 from torchmpam.priors.appearance.context import ContextModel
 from torchmpam.priors.appearance.evidence import Evidence
-from torchmpam.priors.appearance.mpam import BoundMPAM
+from torchmpam.priors.appearance.prior import View
 
 Status = Literal["ok", "doubtful", "not_found"]
 
@@ -30,10 +30,10 @@ class Signs(NamedTuple):
     """How well the context model agrees on which part of the organ each vertex is."""
 
     @classmethod
-    def of(cls, surface: Surface, view: BoundMPAM, context: ContextModel, levels: Sequence[Volume]) -> Signs:
+    def of(cls, surface: Surface, view: View, context: ContextModel, levels: Sequence[Volume]) -> Signs:
         """Weigh a surface that has the reference's topology; ``levels`` is the context model's pyramid."""
         evidence = view.evidence(surface, len(view.levels) // 2, _WITNESSES)
-        said, reference = context.survey(levels, evidence.origins), Surface(view.mpam.vertices, view.mpam.faces)
+        said, reference = context.survey(levels, evidence.origins), view.prior.reference
         errors = (said.position - reference.vertices[:_WITNESSES] / reference.radius()).norm(dim=-1)
         agreement = said.near.sigmoid() / (1 + (errors / 0.5).square())
         return cls(*(_visible_mean(values, evidence.visible) for values in (evidence.support(1.0), agreement)))

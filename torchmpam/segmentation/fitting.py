@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from torchmpam.geometry.surface import Surface
-from torchmpam.priors.appearance.mpam import MPAM
+from torchmpam.priors.appearance.prior import AppearancePrior
 from torchmpam.priors.shape.deformations import ModelDeformation, NormalDeformation
+from torchmpam.priors.shape.forces import ForceConfig, MatchedDeformation, SimplexDeformation
 from torchmpam.priors.shape.model import ShapeModel
 from torchmpam.priors.terms import BoundTerm, Deformation, Search
 from torchmpam.segmentation.evolution import EvolutionConfig
@@ -22,20 +24,28 @@ class Stage(Settings):
     Args:
         scale: Which of the appearance prior's scales, from 0 for the coarsest. One past the last is the last.
         steps: How many searches.
-        first_width: How far a likely boundary pulls in the first, in samples.
-        last_width: And in the last.
+        first_width: How far a likely boundary pulls in the first, in samples. With none, the best is a spring.
+        last_width: And in the last; the same by default.
         vertices: How many vertices search; all by default.
-        free: Whether the surface may leave the shape model.
+        moves: ``model`` keeps to the shape model, and ``free`` leaves it smoothly. The others are as published:
+            ``simplex`` has shape memory, ``matched`` is drawn to the SSM through correspondence probabilities, and
+            ``asm`` does not search, but replaces the surface by the SSM matched to it.
     """
 
     scale: int
     steps: int
-    first_width: float
-    last_width: float
+    first_width: float | None = None
+    last_width: float | None = None
     vertices: int | None = None
-    free: bool = False
+    moves: Literal["model", "free", "simplex", "matched", "asm"] = "model"
 
     may_be_zero = ("scale",)
+
+    def widths(self) -> list[float | None]:
+        """One for each search, in geometric steps."""
+        if self.first_width is None:
+            return [None] * self.steps
+        return np.geomspace(self.first_width, self.last_width or self.first_width, self.steps).tolist()
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class SegmentationConfig(Settings):
         stages: The minimiser's stages. The first runs at each place, and the rest at the best.
         spring: In a free stage, how firmly a vertex is held, against a sure boundary's pull at a width of one sample.
         tension: And how firmly it is tied to each neighbour.
+        forces: The strengths in ``simplex`` and ``matched`` stages.
     """
 
     candidates: int = 3
@@ -58,33 +69,43 @@ class SegmentationConfig(Settings):
         Stage(0, 6, 4.0, 1.5, vertices=600),
         Stage(1, 4, 3.0, 1.2, vertices=1200),
         Stage(2, 2, 2.5, 1.2, vertices=2000),
-        Stage(2, 2, 3.0, 2.0, free=True),
-        Stage(2, 2, 2.0, 1.2, free=True),
-        Stage(2, 1, 1.0, 1.0, free=True),
+        Stage(2, 2, 3.0, 2.0, moves="free"),
+        Stage(2, 2, 2.0, 1.2, moves="free"),
+        Stage(2, 1, 1.0, 1.0, moves="free"),
     )
     spring: float = 0.005
     tension: float = 0.2
+    forces: ForceConfig = field(default_factory=ForceConfig)
 
 
 def run_stages(
     surface: Surface,
     stages: Sequence[Stage],
     shape: ShapeModel,
-    appearance: MPAM,
+    appearance: AppearancePrior,
     terms: Sequence[BoundTerm],
     config: SegmentationConfig,
 ) -> Iterator[Surface]:
     """Yield the surface after each search of each stage."""
-    count = len(surface.vertices)
+    count, sampling = len(surface.vertices), appearance.sampling
     for stage in stages:
-        scale = min(stage.scale, len(appearance.steps) - 1)
-        pull = appearance.config.weight / count / appearance.steps[scale] ** 2
-        deformation: Deformation = (
-            NormalDeformation(surface, config.spring * pull, config.tension * pull)
-            if stage.free
-            else ModelDeformation(shape, surface)
-        )
-        widths = np.geomspace(stage.first_width, stage.last_width, stage.steps).tolist()
-        searches = [Search(scale, min(stage.vertices or count, count), width) for width in widths]
+        if stage.moves == "asm":
+            surface = MatchedDeformation(shape, surface, config.forces).match(surface.vertices, stage.steps)
+            yield surface
+            continue
+        scale = min(stage.scale, len(sampling.steps) - 1)
+        searches = [Search(scale, min(stage.vertices or count, count), width) for width in stage.widths()]
+        pull = sampling.config.weight / count / sampling.steps[scale] ** 2
+        deformation = _deformation(stage, shape, surface, pull, config)
         for surface in minimise(deformation, terms, searches):
             yield surface
+
+
+def _deformation(
+    stage: Stage, shape: ShapeModel, surface: Surface, pull: float, config: SegmentationConfig
+) -> Deformation:
+    if stage.moves == "model":
+        return ModelDeformation(shape, surface)
+    if stage.moves == "free":
+        return NormalDeformation(surface, config.spring * pull, config.tension * pull)
+    return (SimplexDeformation if stage.moves == "simplex" else MatchedDeformation)(shape, surface, config.forces)

@@ -17,25 +17,34 @@ def minimise(deformation: Deformation, terms: Sequence[BoundTerm], searches: Seq
     """Yield the surface after each search.
 
     A search looks at the scan once, from the present surface. The energy that it gives is then lowered by steps along
-    the autograd gradient, scaled as in Gauss-Newton, none of which raises it.
+    the autograd gradient, scaled as the deformation says.
     """
     parameters = deformation.start
-    surface, lengths = deformation.surface(parameters), parameters.new_tensor(_STEP_LENGTHS)
+    surface = deformation.surface(parameters)
     for search in searches:
-        energies = [term(surface, search) for term in terms]
-        normals = surface.normals()[: search.vertices]
-        stiffness = torch.zeros_like(normals[:, 0]) + sum(energy.stiffness for energy in energies)
-        scaled = deformation.preconditioner(normals, stiffness)
-        for _ in range(_DESCENTS):
-            with torch.enable_grad():
-                variable = parameters.detach().requires_grad_()
-                (gradient,) = torch.autograd.grad(_total(deformation, energies, variable), variable)
-            trials = parameters - lengths[:, None] * scaled(gradient).nan_to_num(0.0, 0.0, 0.0)
-            parameters = trials[_total(deformation, energies, trials).nan_to_num(torch.inf).argmin(0, keepdim=True)][0]
+        external = _sum([term(surface, search) for term in terms], surface.vertices[: search.vertices, 0])
+        parameters = _descend(deformation, surface, external, parameters)
         surface = deformation.surface(parameters)
         yield surface
 
 
-def _total(deformation: Deformation, energies: Sequence[LocalEnergy], parameters: Tensor) -> Tensor:
-    surface = deformation.surface(parameters)
-    return sum((energy.value(surface) for energy in energies), deformation.energy(parameters))
+def _sum(energies: Sequence[LocalEnergy], like: Tensor) -> LocalEnergy:
+    stiffness = torch.zeros_like(like) + sum(energy.stiffness for energy in energies)
+    return LocalEnergy(lambda surface: torch.stack([energy.value(surface) for energy in energies]).sum(0), stiffness)
+
+
+def _descend(deformation: Deformation, surface: Surface, external: LocalEnergy, parameters: Tensor) -> Tensor:
+    internal, scaled, explicit = deformation.descent(surface, external)
+
+    def energy(values: Tensor) -> Tensor:
+        return internal(values) + external.value(deformation.surface(values))
+
+    for _ in range(_DESCENTS):
+        with torch.enable_grad():
+            variable = parameters.detach().requires_grad_()
+            step = scaled(torch.autograd.grad(energy(variable), variable)[0]).nan_to_num(0.0, 0.0, 0.0)
+        if explicit:
+            return parameters - step
+        trials = parameters - parameters.new_tensor(_STEP_LENGTHS)[:, None] * step
+        parameters = trials[energy(trials).nan_to_num(torch.inf).argmin(0, keepdim=True)][0]
+    return parameters

@@ -11,8 +11,7 @@ from torchmpam.geometry.intersections import untangle
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Volume
 from torchmpam.priors.appearance.context import ContextModel
-from torchmpam.priors.appearance.mpam import MPAM, BoundMPAM
-from torchmpam.priors.appearance.rays import organ_intensity
+from torchmpam.priors.appearance.prior import AppearancePrior, View
 from torchmpam.priors.intensity import Scan
 from torchmpam.priors.shape.model import ShapeModel
 from torchmpam.priors.terms import BoundTerm, EnergyTerm
@@ -20,8 +19,6 @@ from torchmpam.segmentation.confidence import Signs, vertex_uncertainty
 from torchmpam.segmentation.evolution import evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
 from torchmpam.segmentation.localisation import candidate_poses
-
-_SHORT_REACH = 2  # In samples: the evolutionary search asks only whether the boundary is close.
 
 
 class Fit(NamedTuple):
@@ -34,7 +31,7 @@ class Fit(NamedTuple):
 
 class _Attempt(NamedTuple):
     path: list[Surface]
-    view: BoundMPAM
+    view: View
     terms: list[BoundTerm]
 
 
@@ -44,7 +41,7 @@ class Segmenter:
 
     scan: Scan
     shape: ShapeModel
-    appearance: MPAM
+    appearance: AppearancePrior
     context: ContextModel
     extra_terms: Sequence[EnergyTerm]
     config: SegmentationConfig
@@ -61,10 +58,10 @@ class Segmenter:
             best = max(attempts, key=lambda each: sum(self.signs(each.path[-1], each.view)))
         path = [*best.path, *self._run(best.path[-1], self.config.stages[1:], best.terms)]
         surface = untangle(path)
-        uncertainty = vertex_uncertainty(best.view.evidence(surface, len(self.appearance.steps) - 1))
+        uncertainty = vertex_uncertainty(best.view.evidence(surface, len(best.view.levels) - 1))
         return Fit(surface, self.signs(surface, best.view), uncertainty)
 
-    def signs(self, surface: Surface, view: BoundMPAM) -> Signs:
+    def signs(self, surface: Surface, view: View) -> Signs:
         return Signs.of(surface, view, self.context, self.context_levels)
 
     def _candidates(self) -> Iterator[tuple[Surface, Tensor]]:
@@ -77,12 +74,7 @@ class Segmenter:
         view = self.appearance.bind(self.scan, start)
         path = [start]
         if pose is not None:
-            organ = organ_intensity(view.levels[0], start)
-
-            def cost(points: Tensor, normals: Tensor) -> Tensor:
-                return view.search(0, points, normals, organ, reach=_SHORT_REACH).mean_cost(width=1.0)
-
-            path.append(evolve(self.shape, pose, cost, self.config.evolution))
+            path.append(evolve(self.shape, pose, self.appearance.fitness(view, start), self.config.evolution))
         terms: list[BoundTerm] = [view, *(term.bind(self.scan, path[-1]) for term in self.extra_terms)]
         return _Attempt([*path, *self._run(path[-1], self.config.stages[:1], terms)], view, terms)
 

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from torchmpam.atlas import Atlas, Summary
-from torchmpam.errors import InputError
-from torchmpam.geometry.harmonics import surface_harmonics
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.io import Case
 from torchmpam.io.files import naming
-from torchmpam.priors import MPAM, ContextModel, Normalisation, Scan, ShapeModel
+from torchmpam.priors import ContextModel, Normalisation, Scan, ShapeModel
+from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.progress import ForEach
 from torchmpam.registration.reference import build_reference, register_surface
-from torchmpam.training.appearance import initial_modes, transfer_posteriors
+from torchmpam.training.appearance import Clusters, build_appearance
 from torchmpam.training.cache import Cache
 from torchmpam.training.cases import TuningCase
 from torchmpam.training.config import AtlasConfig
@@ -44,40 +43,35 @@ class Builder:
         reference = self.cache(build_reference, [surfaces[k] for k in whole], config.reference, for_each=self.for_each)
 
         def register(surface: Surface) -> Tensor:
-            return self.cache(register_surface, reference, surface, config.reference.currents).vertices.cpu()
+            return self.cache(register_surface, reference, surface, config.reference).vertices.cpu()
 
         registered = torch.stack(self.for_each(register, surfaces, "Registering the reference")).to(device)
-        shape = ShapeModel.learn(reference, list(registered[whole]), config.shape, registered[whole])
+        if config.shape.correspondences:
+            shape = ShapeModel.learn(reference, list(registered[whole]), config.shape, registered[whole])
+        else:
+            shape = ShapeModel.learn(reference, [surfaces[k].vertices for k in whole], config.shape)
 
         normalisation = Normalisation.pooled([survey.normalisation for survey in surveys])
         sizes = shape.radius, median(survey.voxel for survey in surveys)
-        steps, harmonics = config.appearance.steps(*sizes), surface_harmonics(reference, config.appearance.harmonics)
-        appearance = MPAM(config.appearance, normalisation, steps, [], shape.mean.data.clone(), shape.faces, harmonics)
+        sampling = Sampling(config.appearance, normalisation, config.appearance.steps(*sizes))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
             context = ContextModel(config.context, config.context.spacings(*sizes), len(normalisation.low))
-        atlas = Atlas(shape, appearance, context, config.segmentation).to(device)
+        cases = self.tuning_cases(shape.reference, sampling, context, registered)
+        clusters = [Clusters(survey.surface, survey.posteriors) for survey in surveys]
+        appearance = build_appearance(sampling, shape.reference, cases, clusters)
+        return Atlas(shape, appearance, context, config.segmentation, self._summary(surveys, cases)).to(device), cases
 
-        cases = self.tuning_cases(atlas, registered)
-        posteriors = [
-            transfer_posteriors(survey.posteriors, survey.surface, vertices)
-            for survey, vertices in zip(surveys, registered, strict=True)
-        ]
-        if not any(each.shape[1] for each in posteriors):
-            raise InputError("the images show no boundary where the labels end; check that they belong together")
-        for scale, step in enumerate(steps):
-            appearance.scales.append(initial_modes(cases, posteriors, scale, step, harmonics, config.appearance))
-        atlas.summary = self._summary(surveys, cases)
-        return atlas, cases
-
-    def tuning_cases(self, atlas: Atlas, registered: Tensor) -> list[TuningCase]:
-        """Read the scans at an atlas's resolutions, given its ``(K, V, 3)`` reference registered to each."""
-        reference = atlas.shape_prior.reference.to(self.cache.device)
+    def tuning_cases(
+        self, reference: Surface, sampling: Sampling, context: ContextModel, registered: Tensor
+    ) -> list[TuningCase]:
+        """Read the scans at the priors' resolutions, given the ``(K, V, 3)`` reference registered to each."""
+        reference = reference.to(self.cache.device)
 
         def prepare(pair: tuple[Case, Tensor]) -> TuningCase:
             image, mask = (volume.to(self.cache.device) for volume in self.data.read(pair[0]))
-            scan, surface = Scan(image, atlas.appearance_prior.normalisation), reference.with_vertices(pair[1])
-            return TuningCase.prepare(scan, mask, surface, reference, atlas.appearance_prior, atlas.context).to("cpu")
+            scan, surface = Scan(image, sampling.normalisation), reference.with_vertices(pair[1])
+            return TuningCase.prepare(scan, mask, surface, reference, sampling, context).to("cpu")
 
         pairs = list(zip(self.data.cases, registered.to(self.cache.device), strict=True))
         return [case.to(self.cache.device) for case in self.for_each(prepare, pairs, "Preparing scans")]

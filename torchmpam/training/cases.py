@@ -11,7 +11,8 @@ from torchmpam.geometry.resampling import downsample
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import fit_transform
 from torchmpam.geometry.volume import Volume
-from torchmpam.priors import MPAM, ContextModel, Scan
+from torchmpam.priors import ContextModel, Scan
+from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.priors.appearance.rays import organ_intensity
 
 
@@ -20,7 +21,7 @@ class TuningCase:
     """Its size follows from the organ's, and not from the scan's number of voxels."""
 
     boundary_levels: list[Volume]
-    """The MPAM's pyramid around the organ, coarsest first."""
+    """The appearance prior's pyramid around the organ, coarsest first."""
     context_levels: list[Volume]
     """The context model's pyramid of the whole scan, finest first."""
     mask: Volume
@@ -36,14 +37,14 @@ class TuningCase:
 
     @classmethod
     def prepare(
-        cls, scan: Scan, mask: Volume, surface: Surface, reference: Surface, appearance: MPAM, context: ContextModel
+        cls, scan: Scan, mask: Volume, surface: Surface, reference: Surface, sampling: Sampling, context: ContextModel
     ) -> TuningCase:
-        levels = list(appearance.bind(scan, surface).levels)
+        levels = sampling.pyramid(scan, surface)
         label = mask.around(surface.vertices, float(surface.radius()) / 5 + float(mask.spacing.max()))
         return cls(
             boundary_levels=levels,
             context_levels=scan.pyramid(context.spacings),
-            mask=downsample(label, 0.7 * appearance.steps[-1]),
+            mask=downsample(label, 0.7 * sampling.steps[-1]),
             surface=surface,
             normals=surface.normals(),
             organ=organ_intensity(levels[0], surface),

@@ -16,7 +16,8 @@ from torch import Tensor
 from torchmpam.atlas import Atlas
 from torchmpam.errors import InputError
 from torchmpam.io.files import AnyPath, reading
-from torchmpam.priors.appearance.mpam import BoundMPAM
+from torchmpam.priors import MPAM
+from torchmpam.priors.appearance.prior import View
 from torchmpam.progress import ForEach, Item, Result, silently
 from torchmpam.segmentation.confidence import Signs
 from torchmpam.training.building import Builder
@@ -69,7 +70,12 @@ class AtlasModule(LightningModule):
             self.fingerprints = [case.fingerprint for case in self.cases]
             return
         if len(data.cases) == len(self.fingerprints):
-            self.cases = builder.tuning_cases(self.atlas, self.registered)
+            self.cases = builder.tuning_cases(
+                self.atlas.shape_prior.reference,
+                self.atlas.appearance_prior.sampling,
+                self.atlas.context,
+                self.registered,
+            )
         now = [case.fingerprint for case in self.cases]
         if not now or not torch.allclose(torch.tensor(now), torch.tensor(self.fingerprints), rtol=1e-4):
             raise InputError("the checkpoint is of other scans or labels; give those, or train without resuming")
@@ -81,9 +87,11 @@ class AtlasModule(LightningModule):
         cases = [self.cases[(draw * tuning.cases + k) % len(self.cases)] for k in range(tuning.cases)]
         with torch.autocast(self.device.type, enabled=False):  # Positions in mm need more digits than half floats have.
             losses = {"context": context_loss(atlas.context, cases, tuning.points, tuning.augmentation, draws)}
-            for scale in range(len(atlas.appearance_prior.steps)):
-                loss = boundary_loss(atlas.appearance_prior, scale, cases, tuning.rays, tuning.augmentation, draws)
-                losses[f"boundary_{scale}"] = loss
+            if isinstance(mpam := atlas.appearance_prior, MPAM):
+                for scale in range(len(mpam.scales)):
+                    losses[f"boundary_{scale}"] = boundary_loss(
+                        mpam, scale, cases, tuning.rays, tuning.augmentation, draws
+                    )
         self.log_dict(losses)
         self.trainer.should_stop |= self.global_step + 1 >= self.total_steps
         return torch.stack(list(losses.values())).sum()
@@ -117,7 +125,7 @@ class AtlasModule(LightningModule):
             [
                 Signs.of(
                     case.surface,
-                    BoundMPAM(atlas.appearance_prior, case.boundary_levels),
+                    View(atlas.appearance_prior, case.boundary_levels),
                     atlas.context,
                     case.context_levels,
                 )

@@ -26,7 +26,8 @@ class AugmentationConfig(Settings):
         stretch: Of log length.
         gain: Of log contrast.
         bias: Of the organ's own intensity as it is estimated, or for the context model of all intensities.
-        bend: Of a smooth remapping of intensities, which stands for another contrast phase or sequence.
+        bend: Of a smooth remapping of intensities, which stands for another sequence or scanner.
+        washout: Not a deviation, but the share of samples whose bright tissues lose contrast, as in an unenhanced scan.
         noise: Of each sample.
     """
 
@@ -36,9 +37,10 @@ class AugmentationConfig(Settings):
     gain: float = 0.25
     bias: float = 0.04
     bend: float = 0.15
-    noise: float = 0.04
+    washout: float = 0.25
+    noise: float = 0.06
 
-    may_be_zero = ("tilt", "turn", "stretch", "gain", "bias", "bend", "noise")
+    may_be_zero = ("tilt", "turn", "stretch", "gain", "bias", "bend", "washout", "noise")
 
 
 class Draws:
@@ -61,9 +63,9 @@ def boundary_loss(
     mpam: MPAM, scale: int, cases: Sequence[TuningCase], count: int, config: AugmentationConfig, draws: Draws
 ) -> Tensor:
     """The cross-entropy of where the label ends, along ``count`` rays a case that start off the surface."""
-    layout, step = mpam.config.rays, mpam.steps[scale]
+    layout, step = mpam.sampling.config.rays, mpam.sampling.steps[scale]
     edges = (torch.arange(2 * layout.reach + 2, device=draws.device) - layout.reach - 0.5) * step
-    rays, inside, harmonics = [], [], []
+    rays, inside, vertices, organs = [], [], [], _organs(cases, count)
     for case in cases:
         vertex = draws.index(len(case.normals), count)
         normals = F.normalize(case.normals[vertex] + config.tilt * draws.normal(count, 3), dim=-1)
@@ -71,15 +73,16 @@ def boundary_loss(
         away = 0.6 * layout.reach * step * draws.normal(count, 1) * (1 + 2 * (draws.uniform(count, 1) < 0.1))
         points = case.surface.vertices[vertex] + away * normals + step * draws.normal(count, 3)
         directions = normals * (config.stretch * draws.normal(count, 1)).exp()
-        rays.append(cast_rays(case.boundary_levels[scale], points, directions, step, layout.reach, layout) - case.organ)
+        rays.append(cast_rays(case.boundary_levels[scale], points, directions, step, layout.reach, layout))
         inside.append(sample_profiles(case.mask, points, directions, edges))
-        harmonics.append(mpam.harmonics[vertex])
+        vertices.append(vertex)
     label = torch.cat(inside)
     falls, middle = (-label.diff()).clamp_min(0), label[:, layout.reach, None]
     beyond = (1 - falls.sum(-1, keepdim=True)).clamp_min(0)
     truth = torch.cat([beyond * (1 - middle), falls, beyond * middle], -1)
-    varied = _vary_intensities(torch.cat(rays), config, draws)
-    predicted = mpam.log_probabilities(scale, varied, torch.cat(harmonics))
+    values, organs = _wash_out(torch.cat(rays), organs[:, None, None], config, draws)
+    varied = _vary_intensities(values - organs, config, draws)
+    predicted = mpam(scale, varied, torch.cat(vertices))
     return -(F.normalize(truth, p=1, dim=-1) * predicted).sum(-1).mean()
 
 
@@ -101,7 +104,8 @@ def context_loss(
         readings.append(torch.cat([level.sample(at) for level, at in zip(case.context_levels, places, strict=True)], 1))
         positions.append(transform_points(case.to_reference, points))
         inside.append(case.mask.sample(points, padding="zeros"))
-    position, values = torch.cat(positions), torch.cat(readings)
+    position = torch.cat(positions)
+    values, _ = _wash_out(torch.cat(readings), _organs(cases, count)[:, None], config, draws)
     shift = 3 * config.bias * draws.normal(len(values), 1, values.shape[-1])
     said = context(_vary_intensities(values + 1, config, draws) - 1 + shift)
     near = (position.norm(dim=-1) < NEAR).float()
@@ -121,6 +125,20 @@ def _context_points(case: TuningCase, count: int, draws: Draws) -> Tensor:
     around = case.surface.vertices[draws.index(len(case.normals), len(spread))] + spread * draws.normal(len(spread), 3)
     voxels = draws.uniform(quarter, 3) * (around.new_tensor(level.shape) - 1)
     return torch.cat([around, transform_points(level.affine.to(voxels), voxels)])
+
+
+def _organs(cases: Sequence[TuningCase], count: int) -> Tensor:
+    return torch.cat([case.organ.expand(count, -1) for case in cases])
+
+
+def _wash_out(values: Tensor, organs: Tensor, config: AugmentationConfig, draws: Draws) -> tuple[Tensor, Tensor]:
+    """Flatten what is above a knee somewhat below each organ's intensity. Bone, at the window's top, stays bright."""
+    chance, depth, strength = draws.uniform(3, *organs.shape)
+    knee, strength = organs - 1.3 * depth, (0.4 + 0.45 * strength) * (chance < config.washout)
+    values, organs = (
+        each - strength * (each - knee).relu() * (4 * (2 - each)).clamp(0, 1) for each in (values, organs)
+    )
+    return values, organs
 
 
 def _vary_intensities(values: Tensor, config: AugmentationConfig, draws: Draws) -> Tensor:

@@ -67,7 +67,10 @@ def survey_case(image: Volume, mask: Volume, by_scan: bool, config: AtlasConfig,
     steps, rays = config.appearance.steps(float(surface.radius()), voxel), config.appearance.rays
     step = steps[len(steps) // 2]
     (level,) = Scan(image, normalisation).pyramid([step], surface.vertices, (rays.length + rays.reach) * step)
-    posteriors = cache(cluster_case, level, surface, step, rays, config.clustering)
+    is_clustered = config.appearance.kind in ("tuned", "mpam")
+    posteriors = (
+        cache(cluster_case, level, surface, step, rays, config.clustering) if is_clustered else surface.vertices[:, :0]
+    )
     return Survey(surface, posteriors, normalisation, voxel, _cut_area(mask) > _CUT_SHARE * float(surface.area()))
 
 

@@ -23,7 +23,7 @@ class Evidence(NamedTuple):
     step: float
     """The mm between offsets, which are centred on the origin."""
     probabilities: Tensor
-    """``(..., N, T)`` that the boundary is at each offset. The first and the last stand for all that lie beyond."""
+    """``(..., N, T)`` that the boundary is at each offset."""
     visible: Tensor
     """``(..., N)`` whether the origin is in the scan. The outside exerts no force."""
 
@@ -46,13 +46,29 @@ class Evidence(NamedTuple):
         unknown = math.tau**0.5 * width / self.probabilities.shape[-1]
         return -(self.support(width, moves).where(self.visible, unknown) + _OUTLIER * width).log().mean(-1)
 
+    def moves(self, surface: Surface) -> Tensor:
+        """``(..., N)`` how far a surface's first vertices are from the origins, along the normals, in samples."""
+        return ((surface.vertices[..., : self.origins.shape[-2], :] - self.origins) * self.normals).sum(-1) / self.step
+
     def local_energy(self, width: float, weight: float) -> LocalEnergy:
         """``weight`` times the mean cost, as a function of where the vertices move to."""
-        count = self.origins.shape[-2]
+        support, share = self.support(width), self.visible * (weight / self.origins.shape[-2])
+        stiffness = share * support / (support + _OUTLIER * width) / (width * self.step) ** 2
+        return LocalEnergy(lambda surface: weight * self.mean_cost(width, self.moves(surface)), stiffness)
 
-        def value(surface: Surface) -> Tensor:
-            moves = ((surface.vertices[..., :count, :] - self.origins) * self.normals).sum(-1) / self.step
-            return weight * self.mean_cost(width, moves)
+    def spring_energy(self) -> LocalEnergy:
+        """Half the sum of squared mm to each likeliest offset. Its gradient is the papers' external force, reversed."""
+        best = self.probabilities.max(-1)
+        targets, active = self.offsets[best.indices], (self.visible & (best.values > 0)).to(self.origins.dtype)
+        return LocalEnergy(
+            lambda surface: (active * (self.step * (self.moves(surface) - targets)).square()).sum(-1) / 2, active
+        )
 
-        support, share = self.support(width), self.visible * (weight / count)
-        return LocalEnergy(value, share * support / (support + _OUTLIER * width) / (width * self.step) ** 2)
+
+def best_offsets(scores: Tensor) -> Tensor:
+    """Certainty of each ray's best ``(N, T)`` score, or of the nearest of equals; all zero if none is finite."""
+    middle = scores.shape[-1] // 2
+    distances = (torch.arange(scores.shape[-1], device=scores.device) - middle).abs()
+    best = scores.amax(-1, keepdim=True)
+    chosen = distances.where(scores == best, 2 * middle + 1).argmin(-1, keepdim=True)
+    return torch.zeros_like(scores).scatter(-1, chosen, best.isfinite().to(scores.dtype))

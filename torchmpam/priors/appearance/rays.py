@@ -1,8 +1,10 @@
-"""The rays along which the MPAM looks, and the profiles that it cuts from them."""
+"""The rays along which a prior looks, and the profiles that it cuts from them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.geometry.profiles import parallel_rays, sample_profiles
@@ -20,6 +22,7 @@ class RayConfig(Settings):
         inward: Samples inside the boundary.
         outward: Samples outside it.
         reach: How far each way along a normal the boundary is sought.
+        profile: What a single ray's profile holds, in clustering and in the published priors.
         side_distance: How far the four side rays are from the middle one.
         linear_range: Differences from the organ's intensity beyond this, in quarters of the window, are compressed.
     """
@@ -27,14 +30,19 @@ class RayConfig(Settings):
     inward: int = 6
     outward: int = 5
     reach: int = 7
+    profile: Literal["plain", "gradient", "normalised"] = "plain"
     side_distance: float = 2.5
     linear_range: float = 0.2
 
-    may_be_zero = ("inward", "outward")
+    may_be_zero = ("inward", "outward", "side_distance")
 
     @property
     def length(self) -> int:
         return self.inward + 1 + self.outward
+
+    def offsets(self, reach: int, like: Tensor) -> Tensor:
+        """The samples of a ray that holds a profile at each offset up to ``reach``."""
+        return torch.arange(-reach - self.inward, reach + self.outward + 1, dtype=like.dtype, device=like.device)
 
 
 def organ_intensity(level: Volume, surface: Surface) -> Tensor:
@@ -44,11 +52,23 @@ def organ_intensity(level: Volume, surface: Surface) -> Tensor:
     return values.where(level.contains(points)[:, None], torch.nan).nanmedian(0).values.nan_to_num(0.0)
 
 
+def single_profiles(
+    level: Volume, points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig
+) -> Tensor:
+    """``(N, T, D)`` the paper's profile of one ray, at each offset in reach."""
+    ray = sample_profiles(level, points, normals, config.offsets(reach, points) * step)
+    profiles = ray.unfold(1, config.length, 1)
+    if config.profile == "gradient":
+        profiles = profiles.diff()
+    elif config.profile == "normalised":
+        profiles = F.normalize(profiles - profiles.mean(-1, keepdim=True), dim=-1, eps=1e-3)
+    return profiles.flatten(2)
+
+
 def cast_rays(level: Volume, points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig) -> Tensor:
     """``(..., 5, L, C)`` intensities along five parallel rays, long enough for a profile at each offset in reach."""
-    offsets = torch.arange(-reach - config.inward, reach + config.outward + 1, dtype=points.dtype, device=points.device)
     origins = parallel_rays(points, normals, config.side_distance * step)
-    return sample_profiles(level, origins, normals[..., None, :], offsets * step)
+    return sample_profiles(level, origins, normals[..., None, :], config.offsets(reach, points) * step)
 
 
 def cut_profiles(rays: Tensor, config: RayConfig) -> Tensor:

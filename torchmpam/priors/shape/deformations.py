@@ -1,13 +1,12 @@
 """The two ways in which a surface moves during segmentation: within the shape model, and freely but smoothly."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.priors.shape.model import ShapeModel
+from torchmpam.priors.terms import Descent, LocalEnergy
 
 _CONJUGATE_GRADIENT_STEPS = 12
 
@@ -23,15 +22,17 @@ class ModelDeformation:
         vertices = self.mean.vertices + self.basis.displacements(parameters)
         return self.mean.with_vertices(transform_points(self.pose, vertices))
 
-    def energy(self, parameters: Tensor) -> Tensor:
-        return parameters.square().sum(-1) / 2
-
-    def preconditioner(self, normals: Tensor, stiffness: Tensor) -> Callable[[Tensor], Tensor]:
-        jacobian = self.basis.along(normals @ self.pose[:3, :3] * stiffness[:, None].sqrt())
+    def descent(self, surface: Surface, external: LocalEnergy) -> Descent:
+        """Gauss-Newton steps, with the coefficients' standard normal prior as the internal energy."""
+        stiffness = torch.as_tensor(external.stiffness)[:, None]
+        jacobian = self.basis.along(surface.normals()[: len(stiffness)] @ self.pose[:3, :3] * stiffness.sqrt())
         hessian = jacobian.mT @ jacobian
         # The translations are so stiff that rounding would otherwise make the matrix indefinite.
         factor = torch.linalg.cholesky_ex(hessian + torch.diag(1 + 1e-4 * hessian.diagonal())).L
-        return lambda gradient: torch.cholesky_solve(gradient[:, None], factor)[:, 0]
+        return Descent(
+            internal=lambda parameters: parameters.square().sum(-1) / 2,
+            scaled=lambda gradient: torch.cholesky_solve(gradient[:, None], factor)[:, 0],
+        )
 
 
 class NormalDeformation:
@@ -50,10 +51,9 @@ class NormalDeformation:
     def surface(self, parameters: Tensor) -> Surface:
         return self.base.with_vertices(self.base.vertices + parameters[..., None] * self.normals)
 
-    def energy(self, parameters: Tensor) -> Tensor:
-        return (parameters * self._restoring(parameters)).sum(-1) / 2
-
-    def preconditioner(self, normals: Tensor, stiffness: Tensor) -> Callable[[Tensor], Tensor]:
+    def descent(self, surface: Surface, external: LocalEnergy) -> Descent:
+        """Gauss-Newton steps, by conjugate gradients."""
+        stiffness = torch.as_tensor(external.stiffness)
         stiffness = torch.nn.functional.pad(stiffness, (0, len(self.start) - len(stiffness)))
 
         def solve(gradient: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class NormalDeformation:
                 direction = residual + (residual @ residual) / (norm + 1e-30) * direction
             return step
 
-        return solve
+        return Descent(lambda heights: (heights * self._restoring(heights)).sum(-1) / 2, solve)
 
     def _restoring(self, heights: Tensor) -> Tensor:
         return self.spring * heights + self.tension * self.base.topology.laplacian(heights[..., None])[..., 0]

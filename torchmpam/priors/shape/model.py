@@ -24,6 +24,7 @@ class ShapeConfig(Settings):
     Args:
         modes: The most learned modes.
         transform: The family of the training shapes' poses. What a pose explains is not learned as a mode.
+        correspondences: Whether training starts from the registered reference, or has only each case's own points.
         widths: σ for each iteration of learning, in mean edge lengths.
         affine_spread: The standard deviation of each entry of an affine distortion.
         smooth_modes: How many of the surface's harmonics may move along each axis.
@@ -35,6 +36,7 @@ class ShapeConfig(Settings):
 
     modes: int = 30
     transform: TransformKind = "similarity"
+    correspondences: bool = True
     widths: tuple[float, ...] = (0.3, 0.25)
     affine_spread: float = 0.1
     smooth_modes: int = 120

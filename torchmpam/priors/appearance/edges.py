@@ -1,0 +1,54 @@
+"""Hufnagel's external force: strong edges, weighed by the grey values on the way to them (sections II.B and II.D)."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchmpam.geometry.profiles import sample_profiles
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.volume import Volume
+from torchmpam.priors.appearance.evidence import best_offsets
+from torchmpam.priors.appearance.prior import AppearancePrior, Rays, View
+
+# An outward path that is darker than the organ by more than this many of its standard deviations gives no force.
+_DARK = 1.5
+# The share of the voxels near the organ that the evolutionary search takes for edges.
+_EDGE_SHARE = 0.15
+
+
+class EdgePrior(AppearancePrior):
+    """Its buffers are the organ's ``mean`` grey value and standard ``deviation``, in the first channel."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int, organ: Tensor) -> Tensor:
+        step, grey = self.sampling.steps[scale], level.with_data(level.channels[0])
+        offsets = torch.arange(-reach, reach + 1).to(rays.points)
+        places = rays.points[:, None] + step * offsets[:, None] * rays.normals[:, None]
+        values = sample_profiles(grey, rays.points, rays.normals, step * offsets)
+        inward, outward = values[:, : reach + 1].flip(1).cumsum(1), values[:, reach:].cumsum(1)
+        stepped_over = torch.cat([inward[:, 1:].flip(1), outward], 1) / (offsets.abs() + 1)
+        standardised = (stepped_over - self.mean) / self.deviation
+        typical = (-standardised.square() / 2).exp()
+        weights = torch.where(offsets < 0, 1 - typical, typical * (standardised > -_DARK))
+        scores = weights * _gradient_magnitude(grey, places, step) / offsets.abs().sqrt()
+        return best_offsets(scores.masked_fill(offsets == 0, -torch.inf))
+
+    def fitness(self, view: View, start: Surface) -> Callable[[Tensor, Tensor], Tensor]:
+        """The mean distance from the points to the nearest voxel with a strong gradient."""
+        from scipy.ndimage import distance_transform_edt
+
+        grey = view.levels[0].with_data(view.levels[0].channels[0])
+        strength = _gradient_magnitude(grey, grey.points(), self.sampling.steps[0])
+        weak = strength < strength.flatten().kthvalue(round((1 - _EDGE_SHARE) * strength.numel())).values
+        distances = grey.with_data(torch.from_numpy(distance_transform_edt(weak.cpu(), grey.spacing)).to(strength))
+        return lambda points, normals: distances.sample(points).mean(-1)
+
+
+def _gradient_magnitude(grey: Volume, points: Tensor, step: float) -> Tensor:
+    axes = step * torch.eye(3).to(points)
+    return (grey.sample(points[..., None, :] + axes) - grey.sample(points[..., None, :] - axes)).norm(dim=-1) / (
+        2 * step
+    )
