@@ -11,6 +11,6 @@ atlas:
   segmentation:
     evolution: {generations: 10, population: 64, vertices: 500}
     stages:
-      - {scale: 0, steps: 40, moves: matched}
+      - {scale: 0, steps: 8, moves: matched}
     # The paper halves the sum of its forces, with α = 0.35 and β = 1.
     forces: {internal: 0.175, external: 0.5}

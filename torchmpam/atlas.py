@@ -31,7 +31,7 @@ from torchmpam.priors import (
 from torchmpam.priors.appearance.modes import ProfileModes
 from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.registration.reference import align_surface
-from torchmpam.segmentation.confidence import Signs, Status, confidence_of, status_of
+from torchmpam.segmentation.confidence import Signs, Status
 from torchmpam.segmentation.fitting import SegmentationConfig
 from torchmpam.segmentation.segmenter import Segmenter
 
@@ -133,10 +133,12 @@ class Atlas(nn.Module):
         volume = scan.volume
         scan.check_finite()
         with torch.autocast(volume.data.device.type, enabled=False):
-            segmenter = Segmenter(scan, self.shape_prior, self.appearance_prior, self.context, terms, self.config)
+            segmenter = Segmenter(
+                scan, self.shape_prior, self.appearance_prior, self.context, terms, self.config, self.summary.signs
+            )
             surface, signs, uncertainty = segmenter.fit(None if start is None else self._starting_surface(start))
-        confidence = confidence_of(signs, self.summary.signs)
-        status, mask = status_of(confidence), surface_to_mask(surface, volume)
+        signs, mask = signs.over(self.summary.signs), surface_to_mask(surface, volume)
+        confidence, status = signs.confidence, signs.status
         if status == "not_found" and start is None:
             return Segmentation(None, mask.with_data(mask.data.zero_()), confidence, status)
         truncated = bool((~volume.contains(surface.vertices)).float().mean() > _TRUNCATED)

@@ -7,6 +7,7 @@ from torchmpam.clustering.mixture import (
     expectation_maximisation,
     fit_gaussians,
     gray_code_centres,
+    k_means,
     merge_gaussians,
 )
 from torchmpam.clustering.spectral import Embedding, eigengap, spectral_embedding
@@ -21,6 +22,7 @@ __all__ = [
     "expectation_maximisation",
     "fit_gaussians",
     "gray_code_centres",
+    "k_means",
     "merge_gaussians",
     "spectral_embedding",
 ]

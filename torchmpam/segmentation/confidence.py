@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from statistics import median
 from typing import Literal, NamedTuple
@@ -17,7 +18,9 @@ from torchmpam.priors.appearance.prior import View
 
 Status = Literal["ok", "doubtful", "not_found"]
 
-_OK, _FOUND = 0.5, 0.1
+# Chosen on degraded copies of held-out training scans, with atlases of one and of five scans.
+_OK_STRENGTH, _CONFIDENCE_WIDTH, _AMPLE_CONTEXT = 0.78, 0.06, 0.4
+_CLEAR_BOUNDARY, _LEAST_PRODUCT, _LEAST_CONTEXT = 0.82, 0.13, 0.03
 _WITNESSES = 600  # Vertices at which the signs are read.
 
 
@@ -38,19 +41,31 @@ class Signs(NamedTuple):
         agreement = said.near.sigmoid() / (1 + (errors / 0.5).square())
         return cls(*(_visible_mean(values, evidence.visible) for values in (evidence.support(1.0), agreement)))
 
+    def over(self, typical: Signs) -> Signs:
+        """As shares of the training scans' signs, which is what the verdicts below are made from."""
+        return Signs(self.boundary / max(typical.boundary, 1e-3), self.context / max(typical.context, 1e-3))
+
+    @property
+    def strength(self) -> float:
+        """The boundary's sign, lowered where the context is poor. That varies much more, so it counts less."""
+        return self.boundary * min(1.0, self.context / _AMPLE_CONTEXT) ** 0.25
+
+    @property
+    def confidence(self) -> float:
+        """From 0 to 1; above a half is ``ok``."""
+        return 1 / (1 + math.exp((_OK_STRENGTH - self.strength) / _CONFIDENCE_WIDTH))
+
+    @property
+    def status(self) -> Status:
+        if self.strength >= _OK_STRENGTH:
+            return "ok"
+        both_are_weak = self.boundary < _CLEAR_BOUNDARY and self.boundary * self.context < _LEAST_PRODUCT
+        return "not_found" if both_are_weak or self.context < _LEAST_CONTEXT else "doubtful"
+
     @classmethod
     def typical(cls, signs: Sequence[Signs]) -> Signs:
         """The median of each sign."""
         return cls(*map(median, zip(*signs, strict=True)))
-
-
-def confidence_of(signs: Signs, typical: Signs) -> float:
-    """From 0 to 1, by how the signs compare with those of the training scans."""
-    return min(1.0, signs.boundary / typical.boundary)
-
-
-def status_of(confidence: float) -> Status:
-    return "ok" if confidence >= _OK else "doubtful" if confidence >= _FOUND else "not_found"
 
 
 def vertex_uncertainty(evidence: Evidence) -> Tensor:

@@ -53,8 +53,9 @@ class SegmentationConfig(Settings):
     """How a scan is segmented.
 
     Args:
-        candidates: The most places at which a coarse fit is tried.
-        least_votes: A place is tried if it has at least this share of the best one's votes.
+        convincing: The search for the organ ends at a coarse fit whose signs have this share of the usual strength.
+        nearby: If the first place is not convincing, how many around it are tried.
+        elsewhere: And then, how many in other parts of the scan.
         evolution: The search over pose and shape at each place.
         stages: The minimiser's stages. The first runs at each place, and the rest at the best.
         spring: In a free stage, how firmly a vertex is held, against a sure boundary's pull at a width of one sample.
@@ -62,8 +63,9 @@ class SegmentationConfig(Settings):
         forces: The strengths in ``simplex`` and ``matched`` stages.
     """
 
-    candidates: int = 3
-    least_votes: float = 0.25
+    convincing: float = 0.6
+    nearby: int = 3
+    elsewhere: int = 2
     evolution: EvolutionConfig = field(default_factory=EvolutionConfig)
     stages: tuple[Stage, ...] = (
         Stage(0, 6, 4.0, 1.5, vertices=600),
@@ -76,6 +78,8 @@ class SegmentationConfig(Settings):
     spring: float = 0.005
     tension: float = 0.2
     forces: ForceConfig = field(default_factory=ForceConfig)
+
+    may_be_zero = ("convincing", "nearby", "elsewhere")
 
 
 def run_stages(

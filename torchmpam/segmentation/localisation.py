@@ -1,6 +1,6 @@
 """Finding the organ in a whole scan, by votes from context."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,9 +10,13 @@ from torchmpam.geometry.pairwise import kernel_sum
 from torchmpam.geometry.transforms import fit_transform, homogeneous, transform_points
 from torchmpam.geometry.volume import Volume, world_grid
 from torchmpam.priors.appearance.context import ContextModel, Whereabouts
+from torchmpam.priors.appearance.prior import AppearancePrior
+from torchmpam.priors.intensity import Scan, interior_points
 
 # All in organ radii.
 _VOTER_SPACING, _VOTE_WIDTH, _CANDIDATES_APART = 0.5, 0.3, 1.2
+_SWEEP_SPACING = 0.35
+_SWEEP_STEPS, _SWEEP_VERTICES = 5, 48
 _MOST_VOTERS = 1000
 # Enough to search a whole body for an organ of 3 ml.
 _MOST_POINTS = 5_000_000
@@ -21,16 +25,11 @@ _MOST_STRETCH = 1.33
 _LEAST_ERROR = 0.05
 
 
-def candidate_poses(
-    context: ContextModel, levels: Sequence[Volume], radius: float, count: int
-) -> tuple[Tensor, Tensor]:
-    """The likeliest places of the organ, best first.
+def voted_poses(context: ContextModel, levels: Sequence[Volume], radius: float) -> Iterator[Tensor]:
+    """The likeliest ``(4, 4)`` poses of the reference in a whole scan, best first.
 
     Points all over the scan say where they lie relative to the organ, and so vote for its centre. Around each peak of
     the votes, a denser set of points then gives a whole affine pose.
-
-    Returns:
-        ``(count, 4, 4)`` poses of the reference, and ``(count,)`` the weight of the votes for each.
     """
     grid = world_grid(levels[0].corners.to(levels[0].data), _VOTER_SPACING * radius)
     if grid.data.numel() > _MOST_POINTS:
@@ -41,13 +40,34 @@ def candidate_poses(
     weights, voters = (_trust(said) * levels[0].contains(points)).topk(min(_MOST_VOTERS, len(points)))
     votes = (points - radius * said.position)[voters]
     density = kernel_sum(votes, votes, weights[:, None], _VOTE_WIDTH * radius)[:, 0]
-    poses, strengths = [], []
-    for _ in range(count):
-        strength, peak = density.max(0, keepdim=True)
-        poses.append(_pose_at(context, levels, votes[peak][0], radius))
-        strengths.append(strength)
-        density = density * ((votes - votes[peak]).norm(dim=1) > _CANDIDATES_APART * radius)
-    return torch.stack(poses), torch.cat(strengths)
+    return (_pose_at(context, levels, centre, radius) for centre in _peaks(votes, density, _CANDIDATES_APART * radius))
+
+
+def swept_poses(appearance: AppearancePrior, scan: Scan, centre: Tensor) -> Iterator[Tensor]:
+    """Upright ``(4, 4)`` poses around a centre, best first, by how well the appearance prior likes their boundaries.
+
+    An organ's surroundings say only roughly where it is, above all if they were learned from one scan.
+    """
+    reference = appearance.reference
+    radius = float(reference.radius())
+    line = torch.arange(-_SWEEP_STEPS, _SWEEP_STEPS + 1).to(centre) * _SWEEP_SPACING * radius
+    shifts = torch.cartesian_prod(line, line, line)
+    centres = centre + shifts[shifts.norm(dim=1) <= 1.05 * line[-1]]
+    view = appearance.bind(scan, reference.with_vertices(2.2 * reference.vertices + centre))
+    organs = view.levels[0].sample(centres[:, None] + interior_points(reference, _SWEEP_VERTICES)).median(1).values
+    points = centres[:, None] + reference.vertices[:_SWEEP_VERTICES]
+    costs = view.search(0, points, reference.normals()[:_SWEEP_VERTICES].expand_as(points), organs, reach=4).mean_cost(
+        2.0
+    )
+    upright = torch.eye(3).to(centre)
+    return (homogeneous(upright, best) for best in _peaks(centres, (-costs).exp(), 2.1 * _SWEEP_SPACING * radius))
+
+
+def _peaks(points: Tensor, heights: Tensor, apart: float) -> Iterator[Tensor]:
+    """The highest of ``(N, 3)`` points, then the highest that is not near it, and so on without end."""
+    while True:
+        yield (peak := points[heights.argmax(0, keepdim=True)][0])
+        heights = heights * ((points - peak).norm(dim=1) > apart)
 
 
 def _trust(said: Whereabouts) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,7 +19,7 @@ from torchmpam.priors.terms import BoundTerm, EnergyTerm
 from torchmpam.segmentation.confidence import Signs, vertex_uncertainty
 from torchmpam.segmentation.evolution import evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
-from torchmpam.segmentation.localisation import candidate_poses
+from torchmpam.segmentation.localisation import swept_poses, voted_poses
 
 
 class Fit(NamedTuple):
@@ -45,6 +46,8 @@ class Segmenter:
     context: ContextModel
     extra_terms: Sequence[EnergyTerm]
     config: SegmentationConfig
+    typical: Signs
+    """The training scans' signs."""
 
     @cached_property
     def context_levels(self) -> list[Volume]:
@@ -52,10 +55,7 @@ class Segmenter:
 
     def fit(self, start: Surface | None = None) -> Fit:
         """Fit from a surface with the reference's topology, or else from the best place in the whole scan."""
-        attempts = [self._attempt(start)] if start else [self._attempt(*each) for each in self._candidates()]
-        best = attempts[0]
-        if len(attempts) > 1:
-            best = max(attempts, key=lambda each: sum(self.signs(each.path[-1], each.view)))
+        best = self._attempt(start) if start else self._best_attempt()
         path = [*best.path, *self._run(best.path[-1], self.config.stages[1:], best.terms)]
         surface = untangle(path)
         uncertainty = vertex_uncertainty(best.view.evidence(surface, len(best.view.levels) - 1))
@@ -64,10 +64,21 @@ class Segmenter:
     def signs(self, surface: Surface, view: View) -> Signs:
         return Signs.of(surface, view, self.context, self.context_levels)
 
-    def _candidates(self) -> Iterator[tuple[Surface, Tensor]]:
-        poses, votes = candidate_poses(self.context, self.context_levels, self.shape.radius, self.config.candidates)
-        for pose in poses[votes >= self.config.least_votes * votes[0]]:
-            yield self.shape.reference.transformed(pose), pose
+    def _best_attempt(self) -> _Attempt:
+        """Try places until one is convincing, which is usually the first."""
+        judged = []
+        for pose in self._candidates():
+            attempt = self._attempt(self.shape.reference.transformed(pose), pose)
+            judged.append((self.signs(attempt.path[-1], attempt.view).over(self.typical).strength, attempt))
+            if judged[-1][0] >= self.config.convincing:
+                break
+        return max(judged, key=lambda each: each[0])[1]
+
+    def _candidates(self) -> Iterator[Tensor]:
+        voted = voted_poses(self.context, self.context_levels, self.shape.radius)
+        yield (first := next(voted))
+        yield from islice(swept_poses(self.appearance, self.scan, first[:3, 3]), self.config.nearby)
+        yield from islice(voted, self.config.elsewhere)
 
     def _attempt(self, start: Surface, pose: Tensor | None = None) -> _Attempt:
         """The first stage, after an evolutionary search if the start is only a guess at the ``pose``."""

@@ -23,7 +23,7 @@ class EdgePrior(AppearancePrior):
     mean: Tensor
     deviation: Tensor
 
-    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int, organ: Tensor) -> Tensor:
+    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int) -> Tensor:
         step, grey = self.sampling.steps[scale], level.with_data(level.channels[0])
         offsets = torch.arange(-reach, reach + 1).to(rays.points)
         places = rays.points[:, None] + step * offsets[:, None] * rays.normals[:, None]

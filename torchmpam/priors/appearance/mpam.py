@@ -36,9 +36,10 @@ class MPAM(AppearancePrior):
         super().__init__(sampling, vertices, faces, harmonics=harmonics)
         self.scales = nn.ModuleList(scales)  # type: ignore[assignment]
 
-    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int, organ: Tensor) -> Tensor:
+    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int) -> Tensor:
         step, layout = self.sampling.steps[scale], self.sampling.config.rays
-        return self(scale, cast_rays(level, rays.points, rays.normals, step, reach, layout) - organ, rays.vertex).exp()
+        intensities = cast_rays(level, rays.points, rays.normals, step, reach, layout)
+        return self(scale, intensities - rays.organ[:, None, None], rays.vertex).exp()
 
     def forward(self, scale: int, intensities: Tensor, index: Tensor) -> Tensor:
         """``(N, T + 2)`` log-probabilities that the boundary is at each offset, or beyond either end.

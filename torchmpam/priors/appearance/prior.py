@@ -34,7 +34,7 @@ class Sampling:
     def pyramid(self, scan: Scan, surface: Surface) -> list[Volume]:
         """A level for each scale, which holds every ray cast from near a surface."""
         rays = self.config.rays
-        margin = max((rays.reach + max(rays.inward, rays.outward)) * self.steps[0], 0.7 * float(surface.radius()))
+        margin = max((rays.reach + max(rays.inward, rays.outward)) * self.steps[0], 0.7 * surface.radius().item())
         return scan.pyramid(self.steps[::-1], surface.vertices, margin)[::-1]
 
 
@@ -47,6 +47,8 @@ class Rays(NamedTuple):
     """``(N, 3)``"""
     vertex: Tensor
     """``(N,)`` the reference vertex that each stands for."""
+    organ: Tensor
+    """``(N, C)`` the intensity inside the surface that each is on."""
 
 
 class AppearancePrior(EnergyTerm):
@@ -72,10 +74,10 @@ class AppearancePrior(EnergyTerm):
     def reference(self) -> Surface:
         return Surface(self.vertices, self.faces)
 
-    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int, organ: Tensor) -> Tensor:
+    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int) -> Tensor:
         """``(N, T)`` that the boundary is at each offset, at least ``reach`` samples each way from the points.
 
-        ``organ`` is the ``(C,)`` intensity inside the present surface. A row of zeros exerts no force.
+        A row of zeros exerts no force.
         """
         raise NotImplementedError
 
@@ -145,12 +147,17 @@ class View:
         index: Tensor | None = None,
         reach: int | None = None,
     ) -> Evidence:
-        """Search along ``(..., N, 3)`` normals, at the ``(N,)`` reference vertices ``index``, or else the first N."""
+        """Search along ``(..., N, 3)`` normals of surfaces that have ``(..., C)`` intensities inside.
+
+        The points stand for the ``(N,)`` reference vertices ``index``, or else the first N.
+        """
         sampling, level = self.prior.sampling, self.levels[scale]
         index = torch.arange(points.shape[-2], device=points.device) if index is None else index
-        rays = points.flatten(0, -2), normals.flatten(0, -2), index.expand(points.shape[:-1]).flatten()
+        leading = points.shape[:-1]
+        organ = organ[..., None, :].expand(*leading, -1).flatten(0, -2)
+        rays = points.flatten(0, -2), normals.flatten(0, -2), index.expand(leading).flatten(), organ
         parts = zip(*(each.split(_CPU_RAYS if points.is_cpu else 2**14) for each in rays), strict=True)
         reach = reach or sampling.config.rays.reach
-        probabilities = torch.cat([self.prior.probabilities(level, scale, Rays(*part), reach, organ) for part in parts])
-        probabilities = probabilities.unflatten(0, points.shape[:-1])
+        probabilities = torch.cat([self.prior.probabilities(level, scale, Rays(*part), reach) for part in parts])
+        probabilities = probabilities.unflatten(0, leading)
         return Evidence(points.detach(), normals.detach(), sampling.steps[scale], probabilities, level.contains(points))

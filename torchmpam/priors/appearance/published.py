@@ -22,7 +22,7 @@ class NearestMode(AppearancePrior):
     metric: Tensor
     members: Tensor
 
-    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int, organ: Tensor) -> Tensor:
+    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int) -> Tensor:
         config, members = self.sampling.config, self.members[rays.vertex]
         profiles = single_profiles(level, rays.points, rays.normals, self.sampling.steps[scale], reach, config.rays)
         costs = dissimilarities(profiles, self.means[members], self.metric[members], config.measure)
