@@ -71,9 +71,9 @@ class SegmentationConfig(Settings):
         Stage(0, 6, 4.0, 1.5, vertices=600),
         Stage(1, 4, 3.0, 1.2, vertices=1200),
         Stage(2, 2, 2.5, 1.2, vertices=2000),
-        Stage(2, 2, 3.0, 2.0, moves="free"),
-        Stage(2, 2, 2.0, 1.2, moves="free"),
-        Stage(2, 1, 1.0, 1.0, moves="free"),
+        Stage(2, 2, 2.5, 1.5, moves="free"),
+        Stage(2, 2, 1.5, 1.0, moves="free"),
+        Stage(2, 1, 1.0, moves="free"),
     )
     spring: float = 0.005
     tension: float = 0.2

@@ -40,7 +40,7 @@ class ShapeConfig(Settings):
     widths: tuple[float, ...] = (0.3, 0.25)
     affine_spread: float = 0.1
     smooth_modes: int = 120
-    smooth_spread: float = 0.04
+    smooth_spread: float = 0.035
     smooth_decay: float = 0.7
     noise: float = 0.02
     independent_points: int = 400
