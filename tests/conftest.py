@@ -8,6 +8,7 @@ from hypothesis import settings
 from support import QUICK
 
 from torchmpam import Atlas
+from torchmpam.cli import main
 from torchmpam.runs.jobs import TrainingJob
 from torchmpam.runs.synthetic import synthetic_case, write_synthetic_dataset
 from torchmpam.runs.training import train
@@ -47,6 +48,13 @@ def atlas_path(dataset, tmp_path_factory):
 def atlas(atlas_path):
     """Shared: a test that changes an atlas loads its own."""
     return Atlas.load(atlas_path)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    assert main(["demo", "--out", str(folder)]) == 0
+    return folder
 
 
 @pytest.fixture(scope="session")

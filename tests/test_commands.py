@@ -31,11 +31,15 @@ def test_help_imports_no_torch():
     assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
-def test_the_demo_trains_segments_and_scores(tmp_path, capsys):
-    assert run("demo", "--out", tmp_path) == 0
-    assert "mean of 3" in capsys.readouterr().out
-    assert all(record["dice"] > 0.95 and record["status"] == "ok" for record in results(tmp_path).values())
-    assert (tmp_path / "report.html").read_text().count('<path class="reference" d="M') == 9
+def test_the_demo_trains_segments_and_reports(demo):
+    assert [record["dice"] > 0.95 and record["status"] for record in results(demo).values()] == ["ok"] * 3
+    assert (demo / "report.html").read_text().count('<path class="reference" d="M') == 9
+
+
+def test_the_demo_does_not_replace_what_is_not_its_own(tmp_path):
+    (tmp_path / "data").mkdir()
+    assert run("demo", "--out", tmp_path) == 1
+    assert list(tmp_path.iterdir()) == [tmp_path / "data"]
 
 
 def test_a_bad_scan_does_not_stop_a_batch_and_counts_as_a_failure(atlas_path, dataset, tmp_path, capsys):

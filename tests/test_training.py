@@ -121,8 +121,10 @@ def test_a_label_of_odd_size_is_pointed_out(dataset, tmp_path, caplog):
 
 
 def test_the_shipped_configs_hold_the_defaults():
-    for path in (ROOT / "configs").glob("*.yaml"):
+    for path in (ROOT / "configs").glob("[!p]*.yaml"):
         assert parse_job(["--config", str(path)]).atlas == AtlasConfig(), path
+    listed = yaml.safe_load((ROOT / "configs/default.yaml").read_text())["atlas"]
+    assert listed == msgspec.json.decode(msgspec.json.encode(AtlasConfig()))
     job = parse_job(["--config", str(ROOT / "configs/kidney.yaml"), "--atlas.seed", "3", "--trainer.max_steps", "9"])
     assert (job.data.labels, job.atlas.seed, job.trainer) == (("left kidney",), 3, {"max_steps": 9})
 

@@ -16,6 +16,8 @@ from torchmpam.priors.shape.learning import learn_shapes
 from torchmpam.registration.icp import em_icp
 from torchmpam.settings import Settings
 
+_INERTIA = 0.3  # As a share of the matches that a point has on average.
+
 
 @dataclass(frozen=True)
 class ShapeConfig(Settings):
@@ -165,11 +167,14 @@ class ShapeModel(nn.Module):
 
 
 def _matched(shape: Tensor, points: Tensor, sigma: Tensor) -> Tensor:
-    """Where each point of a shape lies among other points, by correspondence probabilities in both directions."""
-    claimed, closest = soft_matches(points, shape, sigma), soft_matches(shape, shape, sigma)
-    return shape + (claimed.sums - claimed.counts[:, None] * closest.targets) / (
-        claimed.counts[:, None] + 0.3 * len(points) / len(shape)
-    )
+    """Where each point of a shape lies among other points, by correspondence probabilities.
+
+    Soft matches fall inside a curved surface, so those of the shape with itself are taken off. A point that few others
+    claim stays near its place.
+    """
+    claimed, own = soft_matches(points, shape, sigma), soft_matches(shape, shape, sigma)
+    counts = claimed.counts[:, None]
+    return shape + (claimed.sums - counts * own.targets) / (counts + _INERTIA * len(points) / len(shape))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,119 @@
+# Every setting, at its default. `python train.py --help` explains each.
+data:
+  dataset: null
+  label_folder: null
+  labels: []
+  cases: null
+  modality: null
+  orientation: null
+atlas:
+  seed: 0
+  reference:
+    vertices: 4000
+    refinement: 1.0
+    direction: to_case
+    rounds: 2
+    round_cases: 8
+    round_levels: 3
+    currents:
+      widths: [0.6, 0.3, 0.15, 0.08]
+      stiffness: 0.8
+      iterations: 20
+      flow_steps: 4
+      velocity_weight: 0.001
+      stretch_weight: 0.3
+  shape:
+    modes: 30
+    transform: similarity
+    correspondences: true
+    widths: [0.3, 0.25]
+    affine_spread: 0.1
+    smooth_modes: 120
+    smooth_spread: 0.035
+    smooth_decay: 0.7
+    noise: 0.02
+    independent_points: 400
+  clustering:
+    variant: hierarchical
+    graph: nearest
+    start: gray
+    measure: mahalanobis
+    neighbours: 0.14
+    neighbour_weight: 0.8
+    landmarks: 300
+    gap: 0.15
+    tolerance: 1
+    least_share: 0.03
+    least_modes: 3
+    most_modes: 10
+    ridge: 0.001
+  appearance:
+    kind: tuned
+    scales: 3
+    coarsest_step: 0.08
+    finest_step: 0.02
+    step_mm: null
+    weight: 1000.0
+    rays:
+      inward: 6
+      outward: 5
+      reach: 7
+      profile: plain
+      side_distance: 2.5
+      linear_range: 0.2
+    modes: 48
+    rank: 6
+    harmonics: 36
+    measure: diagonal
+    variance_kept: 1.0
+  context:
+    cell: 0.08
+    levels: 4
+    probes: 64
+    hidden: 192
+  tuning:
+    steps: 1500
+    cases: 4
+    rays: 80
+    points: 96
+    appearance_rate: 0.04
+    context_rate: 0.004
+    context_decay: 0.1
+    augmentation:
+      tilt: 0.25
+      turn: 0.15
+      stretch: 0.12
+      gain: 0.25
+      bias: 0.04
+      bend: 0.15
+      washout: 0.25
+      noise: 0.06
+  segmentation:
+    convincing: 0.6
+    nearby: 3
+    elsewhere: 2
+    evolution:
+      generations: 5
+      population: 32
+      vertices: 128
+      modes: 5
+      shift: 0.08
+      turn: 0.08
+      growth: 0.05
+      deformation: 0.5
+      cooling: 0.85
+    stages:
+    - {scale: 0, steps: 6, first_width: 4.0, last_width: 1.5, vertices: 600, moves: model}
+    - {scale: 1, steps: 4, first_width: 3.0, last_width: 1.2, vertices: 1200, moves: model}
+    - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.2, vertices: 2000, moves: model}
+    - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.5, vertices: null, moves: free}
+    - {scale: 2, steps: 2, first_width: 1.5, last_width: 1.0, vertices: null, moves: free}
+    - {scale: 2, steps: 1, first_width: 1.0, last_width: null, vertices: null, moves: free}
+    spring: 0.005
+    tension: 0.2
+    forces:
+      internal: 0.3
+      external: 0.1
+      rigidity: 10
+      model_points: 1000
+out: atlas.mpam
