@@ -7,7 +7,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_the_examples_run(page, demo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "demo").symlink_to(demo)
@@ -21,5 +23,7 @@ def test_links_and_documented_options_exist():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
-        for command in re.findall(r"torchmpam (?:demo|train|segment|evaluate|crossval|inspect)[^`\n]*", page.read_text()):
+        for command in re.findall(
+            r"torchmpam (?:demo|train|segment|evaluate|crossval|inspect)[^`\n]*", page.read_text()
+        ):
             assert all(f'"{option}"' in options for option in re.findall(r"--[a-z-]+", command)), command

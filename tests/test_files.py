@@ -163,6 +163,25 @@ def test_a_label_is_the_same_however_it_is_stored(scan, tmp_path, stored):
     assert torch.equal(read_mask(tmp_path / "label.nii", organ, scan).data, truth.data)
 
 
+def test_a_start_of_several_values_needs_a_choice(scan, tmp_path):
+    write_volume(scan.with_data(scan.data.sign() + 1), tmp_path / "start.nii")
+    with pytest.raises(InputError, match="several non-zero values"):
+        read_mask(tmp_path / "start.nii", role="start")
+    assert torch.equal(read_mask(tmp_path / "start.nii", Organ([2]), role="start").data, scan.data > 0)
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("name", ["a.nrrd", "a.mha", "a.mhd"])
+@pytest.mark.parametrize("fault", ["cut", "lying"])
+def test_voxels_that_fall_short_of_their_header_are_refused(scan, tmp_path, name, compressed, fault):
+    sitk.WriteImage(as_itk(scan), tmp_path / name, compressed)
+    path = max(tmp_path.iterdir(), key=lambda each: each.stat().st_size) if fault == "cut" else tmp_path / name
+    content = path.read_bytes()
+    path.write_bytes(content[:-300] if fault == "cut" else content.replace(b"12 10 8", b"900 900 900"))
+    with pytest.raises(InputError, match=name):
+        read_volume(tmp_path / name)
+
+
 def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path):
     (path := tmp_path / "atlas.mpam").write_text("earlier")
     with pytest.raises(InputError, match="No space"), replacing(path) as scratch:

@@ -62,7 +62,7 @@ class Segmentation:
     @property
     def volume_ml(self) -> float:
         """The mask's volume."""
-        return int(self.mask.data.count_nonzero()) * self.mask.voxel_volume / 1000
+        return self.mask.millilitres()
 
 
 @dataclass

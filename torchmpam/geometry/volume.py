@@ -76,6 +76,10 @@ class Volume:
         matrix = homogeneous(torch.diag(2 / size), 1 / size - 1) @ self.affine.inverse()
         return matrix[[2, 1, 0, 3]].to(self.data.device)
 
+    def millilitres(self) -> float:
+        """The volume of a mask's non-zero voxels."""
+        return int(self.data.count_nonzero()) * self.voxel_volume / 1000
+
     def with_data(self, data: Tensor) -> Volume:
         """Other voxels on the same grid."""
         return Volume(data, self.affine)

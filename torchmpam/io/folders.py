@@ -46,10 +46,9 @@ def _entries(path: Path, meshes: bool) -> list[Path]:
     visible = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
     suffixes = _SUFFIXES if meshes else volumes.SUFFIXES
     files = [entry for entry in visible if entry.name.lower().endswith(suffixes) and not entry.is_dir()]
-    found = files + [entry for entry in visible if _has_dicom(entry)]
-    if not found and not _has_dicom(path):
-        raise InputError(f"{path}: holds no scans; give a folder with {', '.join(suffixes)} files or DICOM series")
-    return found or [path]
+    if found := files + [folder for folder in (path, *visible) if _has_dicom(folder)]:
+        return found
+    raise InputError(f"{path}: holds no scans; give a folder with {', '.join(suffixes)} files or DICOM series")
 
 
 def _has_dicom(folder: Path) -> bool:

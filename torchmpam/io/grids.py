@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +16,6 @@ FLIP_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 MILLIMETRES = {"meter": 1000.0, "m": 1000.0, "cm": 10.0, "micron": 0.001, "um": 0.001}
 """How many there are in each unit that a header may name. Any other is taken for mm."""
-
-_BEST_DEFLATE = 1032
 
 
 class Voxels(NamedTuple):
@@ -41,9 +38,9 @@ def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return shape[:3]
 
 
-def check_length(path: Path, needed: int, deflated: bool) -> None:
+def check_length(available: int, needed: int) -> None:
     """Refuse a file that is too short for the bytes that its header promises."""
-    if needed > path.stat().st_size * (_BEST_DEFLATE if deflated else 1):
+    if needed > available:
         raise InputError(f"is too short for the {needed:,} bytes of voxels that its header promises; copy it again")
 
 

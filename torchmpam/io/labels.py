@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.io import nrrd, surfaces
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.volumes import read_volume, to_volume
+
+Role = Literal["reference", "prediction", "start"]
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,11 @@ class Organ:
         """A name for the organ, and its number in a label map of several."""
         by_value = {values: name for name, values in self.names.items()}
         names = [
-            by_value.get((_number(label) or 0,), f"label {label}") if _number(label) else str(label)
+            str(label) if (number := _number(label)) is None else by_value.get((number,), f"label {number}")
             for label in self.labels
         ]
-        known = bool(self.labels) and (bool(self.names) or all(map(_number, self.labels)))
-        return " + ".join(names) or "organ", min(self.values()) if known else 1
+        has_values = bool(self.labels) and (bool(self.names) or all(map(_number, self.labels)))
+        return " + ".join(names) or "organ", min(self.values()) if has_values else 1
 
 
 def read_mask(
@@ -57,7 +60,7 @@ def read_mask(
     organ: Organ | None = None,
     grid: Volume | None = None,
     orientation: str | None = None,
-    drawn: bool = True,
+    role: Role = "reference",
 ) -> Volume:
     """Read a boolean mask, which may be empty.
 
@@ -66,7 +69,8 @@ def read_mask(
         organ: Which labels are meant.
         grid: The mask is placed on this by world coordinates. A mesh needs it.
         orientation: For a header that has none.
-        drawn: Whether it is a reference. If not, and it has just one non-zero value, that is the organ.
+        role: In a prediction or a start with one non-zero value, that is the organ, whatever the labels. A start with
+            several needs labels. A reference must overlap the grid.
     """
     path, organ = Path(path), organ or Organ()
     with reading(path, "a label"):
@@ -77,24 +81,25 @@ def read_mask(
             mask, has_organ = surface_to_mask(surface, grid), True
         else:
             segments = nrrd.segments(path)
-            mask = _from_segments(path, segments, organ) if segments else _from_map(path, organ, orientation, drawn)
+            mask = _from_segments(path, segments, organ) if segments else _from_map(path, organ, orientation, role)
             has_organ = bool(mask.data.any())
             mask = mask if grid is None else resample_mask(mask, grid)
-        if drawn and has_organ and not mask.data.any():
+        if role == "reference" and has_organ and not mask.data.any():
             raise InputError("does not overlap its image in world space; check that the two belong together")
     return mask
 
 
-def _from_map(path: Path, organ: Organ, orientation: str | None, drawn: bool) -> Volume:
+def _from_map(path: Path, organ: Organ, orientation: str | None, role: Role) -> Volume:
     volume = read_volume(path, orientation, dtype=None)
     voxels = volume.data.nan_to_num(0.0).round() if volume.data.is_floating_point() else volume.data
-    anything = voxels != 0
-    if not organ.labels:
-        return volume.with_data(anything)
-    highest = int(voxels.max())
+    anything, highest = voxels != 0, int(voxels.max())
     # Many editors save one structure as 0 and 255, whatever number the data set gives it.
-    may_be_binary = not drawn or (highest == 255 and len(set(organ.names.values()) - {(0,)}) <= 1)
+    may_be_binary = role != "reference" or (highest == 255 and len(set(organ.names.values()) - {(0,)}) <= 1)
     if may_be_binary and torch.equal(voxels == highest, anything):
+        return volume.with_data(anything)
+    if not organ.labels:
+        if role == "start" and highest:
+            raise InputError("has several non-zero values; choose the organ's with --label")
         return volume.with_data(anything)
     return volume.with_data(_any_of(voxels, [value for value in organ.values() if value <= highest]))
 

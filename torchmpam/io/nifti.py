@@ -11,11 +11,14 @@ from torchmpam.io.grids import MILLIMETRES, Voxels, check_length, check_shape, s
 
 SUFFIXES = (".nii.gz", ".nii", ".hdr", ".mgz", ".mgh")
 
+_BEST_DEFLATE = 1032  # No gzip file inflates by more than this factor.
+
 
 def read(path: Path, orientation: str | None) -> Voxels:
     image: Any = nib.load(path, mmap=False)
     shape, stored = check_shape(image.shape), Path(image.file_map["image"].filename)
-    check_length(stored, math.prod(shape) * image.get_data_dtype().itemsize, stored.suffix.lower() in (".gz", ".mgz"))
+    most = stored.stat().st_size * (_BEST_DEFLATE if stored.suffix.lower() in (".gz", ".mgz") else 1)
+    check_length(most, math.prod(shape) * image.get_data_dtype().itemsize)
     affine = image.affine if _is_oriented(image) else stated_affine(orientation, image.header.get_zooms())
     array, slope, intercept = image.dataobj.get_unscaled(), image.dataobj.slope, image.dataobj.inter
     if (slope, intercept) != (1, 0):  # nibabel would scale in float64, which takes twice the memory.

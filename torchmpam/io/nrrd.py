@@ -1,5 +1,6 @@
 """NRRD, and 3D Slicer's segmentations, through pynrrd."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ def read(path: Path, orientation: str | None, layers: bool = False) -> Voxels:
     spatial = np.isfinite(directions.diagonal() if "space directions" not in header else directions[:, 0])
     others = [size for size, kept in zip(sizes, spatial, strict=True) if not kept]
     shape = check_shape([size for size, kept in zip(sizes, spatial, strict=True) if kept] + ([] if layers else others))
+    check_shape((math.prod(others) * shape[0], *shape[1:]))
     affine = scaled(_affine(header, directions[spatial][:3], orientation), _millimetres(header))
     array = np.moveaxis(nrrd.read(str(path))[0], np.flatnonzero(spatial)[:3], (-3, -2, -1))
     return Voxels(array.reshape((-1, *shape) if layers else shape, order="A"), affine)

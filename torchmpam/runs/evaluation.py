@@ -48,7 +48,7 @@ def evaluate(
         if prediction is None:
             return MISSED
         with naming(prediction):
-            return score(read_mask(prediction, organ, reference, orientation, drawn=False), reference, tolerance)
+            return score(read_mask(prediction, organ, reference, orientation, "prediction"), reference, tolerance)
 
     return dict(zip(pairs, for_each(of_pair, list(pairs.values()), "Scoring"), strict=True))
 

@@ -15,6 +15,7 @@ from torchmpam.io import Organ, read_mask, read_volume, write_surface, write_vol
 from torchmpam.io.datasets import declared_in
 from torchmpam.io.files import check_outputs, naming, reading, write_text
 from torchmpam.io.folders import find_cases
+from torchmpam.io.labels import Role
 from torchmpam.metrics import score
 from torchmpam.progress import ForEach, silently
 from torchmpam.runs.organs import label_map, label_values, load_atlases
@@ -87,16 +88,16 @@ class _Run:
         """A case's scan, start and reference."""
         scan = read_volume(self.cases[name], self.job.orientation, dtype=None)
 
-        def mask(files: Mapping[str, Path], drawn: bool) -> Volume | None:
+        def mask(files: Mapping[str, Path], role: Role) -> Volume | None:
             if name not in files:
                 return None
-            organ = Organ(self.job.labels, declared_in(files[name].parent.parent).names)
-            return read_mask(files[name], organ, scan, self.job.orientation, drawn)
+            organ = Organ(self.job.labels, declared_in(files[name].absolute().parent.parent).names)
+            return read_mask(files[name], organ, scan, self.job.orientation, role)
 
-        start = mask(self.starts, drawn=False)
+        start = mask(self.starts, "start")
         if self.job.start and (start is None or not start.data.any()):
             raise InputError(f"{self.starts.get(name, self.job.start)}: has no start that lies in {name}; add one")
-        return scan, start, mask(self.references, drawn=True)
+        return scan, start, mask(self.references, "reference")
 
     def process(self, name: str, inputs: Future[tuple[Volume, Volume | None, Volume | None]]) -> CaseCard:
         """Segment and write one case. A failure to write ends the run, with all earlier results whole."""
@@ -134,9 +135,7 @@ class _Run:
                 "status": result.status,
                 "confidence": round(result.confidence, 4),
                 "truncated": result.truncated,
-                "volume_ml": round(
-                    int((labels.data == self.values[organ]).count_nonzero()) * labels.voxel_volume / 1000, 3
-                ),
+                "volume_ml": round(labels.with_data(labels.data == self.values[organ]).millilitres(), 3),
             }
             for organ, result in results.items()
         }

@@ -58,6 +58,8 @@ def fit(job: TrainingJob, data: ScanDataModule, folder: Path, cache: Path, for_e
     last = folder / "last.ckpt"
     checkpoint = last if job.resume and last.exists() else None
     module = AtlasModule.resumed(last, cache, for_each) if checkpoint else AtlasModule(job.atlas, cache, for_each)
+    if module.config != job.atlas:
+        logging.getLogger(__name__).warning("%s: resuming with this checkpoint's settings, not those given", last)
     options: dict[str, Any] = {
         "accelerator": default_device(),
         "devices": "auto" if "strategy" in job.trainer else 1,

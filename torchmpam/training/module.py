@@ -70,12 +70,8 @@ class AtlasModule(LightningModule):
             self.fingerprints = [case.fingerprint for case in self.cases]
             return
         if len(data.cases) == len(self.fingerprints):
-            self.cases = builder.tuning_cases(
-                self.atlas.shape_prior.reference,
-                self.atlas.appearance_prior.sampling,
-                self.atlas.context,
-                self.registered,
-            )
+            reference, sampling = self.atlas.shape_prior.reference, self.atlas.appearance_prior.sampling
+            self.cases = builder.tuning_cases(reference, sampling, self.atlas.context, self.registered)
         now = [case.fingerprint for case in self.cases]
         if not now or not torch.allclose(torch.tensor(now), torch.tensor(self.fingerprints), rtol=1e-4):
             raise InputError("the checkpoint is of other scans or labels; give those, or train without resuming")
@@ -85,13 +81,12 @@ class AtlasModule(LightningModule):
         draw = self.global_step * self.trainer.world_size + self.global_rank
         draws = Draws(self.config.seed * 1_000_003 + draw, self.device)
         cases = [self.cases[(draw * tuning.cases + k) % len(self.cases)] for k in range(tuning.cases)]
+        augmentation, prior = tuning.augmentation, atlas.appearance_prior
         with torch.autocast(self.device.type, enabled=False):  # Positions in mm need more digits than half floats have.
-            losses = {"context": context_loss(atlas.context, cases, tuning.points, tuning.augmentation, draws)}
-            if isinstance(mpam := atlas.appearance_prior, MPAM):
-                for scale in range(len(mpam.scales)):
-                    losses[f"boundary_{scale}"] = boundary_loss(
-                        mpam, scale, cases, tuning.rays, tuning.augmentation, draws
-                    )
+            losses = {"context": context_loss(atlas.context, cases, tuning.points, augmentation, draws)}
+            if isinstance(prior, MPAM):
+                for scale in range(len(prior.scales)):
+                    losses[f"boundary_{scale}"] = boundary_loss(prior, scale, cases, tuning.rays, augmentation, draws)
         self.log_dict(losses)
         self.trainer.should_stop |= self.global_step + 1 >= self.total_steps
         return torch.stack(list(losses.values())).sum()
@@ -120,16 +115,11 @@ class AtlasModule(LightningModule):
     @torch.no_grad()
     def on_train_epoch_end(self) -> None:
         """Calibrate confidence on a few cases, so that each checkpoint holds an atlas that is ready to use."""
-        atlas = self.atlas
-        atlas.summary.signs = Signs.typical(
+        prior, context, cases = self.atlas.appearance_prior, self.atlas.context, self.cases
+        self.atlas.summary.signs = Signs.typical(
             [
-                Signs.of(
-                    case.surface,
-                    View(atlas.appearance_prior, case.boundary_levels),
-                    atlas.context,
-                    case.context_levels,
-                )
-                for case in self.cases[:: max(1, len(self.cases) // 5)]
+                Signs.of(case.surface, View(prior, case.boundary_levels), context, case.context_levels)
+                for case in cases[:: max(1, len(cases) // 5)]
             ]
         )
 
