@@ -20,7 +20,7 @@ _SWEEP_STEPS, _SWEEP_VERTICES = 5, 48
 _MOST_VOTERS = 1000
 # Enough to search a whole body for an organ of 3 ml.
 _MOST_POINTS = 5_000_000
-_MOST_STRETCH = 1.33
+_MOST_STRETCH = 1.2
 # The expected error of a position is never trusted below this.
 _LEAST_ERROR = 0.05
 

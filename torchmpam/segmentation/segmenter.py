@@ -65,12 +65,13 @@ class Segmenter:
         return Signs.of(surface, view, self.context, self.context_levels)
 
     def _best_attempt(self) -> _Attempt:
-        """Try places until one is convincing, which is usually the first."""
+        """Try places until one is convincing, which is usually the first. Within one scan, context is a fair judge."""
         judged = []
         for pose in self._candidates():
             attempt = self._attempt(self.shape.reference.transformed(pose), pose)
-            judged.append((self.signs(attempt.path[-1], attempt.view).over(self.typical).strength, attempt))
-            if judged[-1][0] >= self.config.convincing:
+            signs = self.signs(attempt.path[-1], attempt.view).over(self.typical)
+            judged.append((signs.boundary * signs.context**0.5, attempt))
+            if signs.strength >= self.config.convincing:
                 break
         return max(judged, key=lambda each: each[0])[1]
 

@@ -11,6 +11,8 @@ from torchmpam.priors.terms import LocalEnergy
 
 # The chance, for each sample, of a boundary that the scores missed. It bounds the pull of a stray one.
 _OUTLIER = 0.002
+# A surface on the boundary has about this mean support, or more.
+_AMPLE_SUPPORT = 0.7
 
 
 class Evidence(NamedTuple):
@@ -51,10 +53,16 @@ class Evidence(NamedTuple):
         return ((surface.vertices[..., : self.origins.shape[-2], :] - self.origins) * self.normals).sum(-1) / self.step
 
     def local_energy(self, width: float, weight: float) -> LocalEnergy:
-        """``weight`` times the mean cost, as a function of where the vertices move to."""
-        support, share = self.support(width), self.visible * (weight / self.origins.shape[-2])
+        """``weight`` times the mean cost, as a function of where the vertices move to.
+
+        A surface that sees little boundary is lost, or in a scan unlike the training ones. Its evidence then counts
+        for less against the shape prior, or a thin organ could collapse.
+        """
+        seen = (self.support(1.5) * self.visible).sum() / self.visible.sum().clamp_min(1)
+        trust = weight * (seen / _AMPLE_SUPPORT).clamp_max(1).square()
+        support, share = self.support(width), self.visible * (trust / self.origins.shape[-2])
         stiffness = share * support / (support + _OUTLIER * width) / (width * self.step) ** 2
-        return LocalEnergy(lambda surface: weight * self.mean_cost(width, self.moves(surface)), stiffness)
+        return LocalEnergy(lambda surface: trust * self.mean_cost(width, self.moves(surface)), stiffness)
 
     def spring_energy(self) -> LocalEnergy:
         """Half the sum of squared mm to each likeliest offset. Its gradient is the papers' external force, reversed."""
