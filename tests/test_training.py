@@ -136,7 +136,8 @@ def test_the_shipped_configs_hold_the_defaults():
         ("atlas: {tunning: {steps: 5}}", "did you mean 'atlas.tuning'"),
         ("atlas: {tuning: {steps: -5}}", "must be positive"),
         ("atlas: {tuning: {steps: many}}", "steps"),
-        ("atlas: [", "cannot be read"),
+        ("atlas:\n\tseed: 1", "cannot be read.*line 2"),
+        ("data: {modality: sonar}", "must be CT"),
     ],
 )
 def test_a_bad_config_is_named(tmp_path, text, message):

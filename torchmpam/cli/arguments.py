@@ -80,4 +80,4 @@ def _add_dataset(parser: ArgumentParser) -> None:
     parser.add_argument("dataset", help="a Decathlon or nnU-Net folder, a CSV of pairs, or a folder of scans")
     parser.add_argument("--label-folder", metavar="DIR", help="the labels of a plain folder of scans")
     parser.add_argument("--cases", type=int, metavar="N", help="use only the first N cases")
-    parser.add_argument("--modality", type=str.lower, choices=["ct", "mr"], help="if the data set does not say")
+    parser.add_argument("--modality", metavar="CT|MR", help="if the data set does not say")

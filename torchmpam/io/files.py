@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,7 +32,8 @@ def reading(path: AnyPath, kind: str) -> Iterator[None]:
         except InputError:
             raise
         except Exception as error:
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()
+            # ITK puts its source file and line before the cause.
+            cause = textwrap.shorten(str(error).rpartition("ERROR: ")[2], 240) or type(error).__name__
             raise InputError(f"cannot be read as {kind} ({cause}); check that it is one, and is complete") from error
 
 

@@ -1,9 +1,9 @@
 """Everything that decides what atlas a training gives."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from torchmpam.clustering.boosting import ClusteringConfig
+from torchmpam.errors import InputError
 from torchmpam.priors import AppearanceConfig, ContextConfig, ShapeConfig
 from torchmpam.registration.reference import ReferenceConfig
 from torchmpam.segmentation.fitting import SegmentationConfig
@@ -20,8 +20,8 @@ class DataConfig(Settings):
         label_folder: The labels, if ``dataset`` is a folder of scans.
         labels: Names or values, whose union is the organ; by default, all that is not zero.
         cases: Use only the first so many.
-        modality: CT keeps its units, and any other is normalised by scan. By default it is what the data set declares,
-            or else CT if the first scan has values far below zero.
+        modality: CT keeps its units, and MR is normalised by scan. By default it is what the data set declares,
+            or else CT if most scans have values far below zero.
         orientation: Where the array axes point, such as RAS, for files whose headers do not say.
     """
 
@@ -29,10 +29,17 @@ class DataConfig(Settings):
     label_folder: str | None = None
     labels: tuple[int | str, ...] = ()
     cases: int | None = None
-    modality: Literal["ct", "mr"] | None = None
+    modality: str | None = None
     orientation: str | None = None
 
     may_be_zero = ("labels",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.modality and self.modality.casefold() not in ("ct", "mr", "mri"):
+            raise InputError(
+                f"the modality must be CT, or MR for all that is normalised by scan, got {self.modality!r}"
+            )
 
 
 @dataclass(frozen=True)
