@@ -93,6 +93,8 @@ def livers() -> None:
     configs = {"mpam": published("mpam")}
     for measure in ("absolute", "linear", "mahalanobis"):
         configs[f"pcap-{measure}"] = changed(published("pcap"), {"appearance": {"measure": measure}})
+    linear = {"measure": "linear"}
+    configs["mpam-linear"] = changed(published("mpam"), {"appearance": linear, "clustering": linear})
     (folder := OUT / "papers").mkdir(parents=True, exist_ok=True)
     for name, config in configs.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump({"atlas": msgspec.to_builtins(changed(config, UNTUNED))}))

@@ -3,7 +3,7 @@ atlas:
   reference: {refinement: 1.05}  # About 3,900 vertices, whose dual simplex mesh has the paper's 7,586.
   appearance:
     kind: pcap
-    measure: absolute
+    measure: linear
     variance_kept: 0.9
     step_mm: 1.0
     rays: {inward: 9, outward: 6, reach: 10}
