@@ -28,8 +28,9 @@ class EdgePrior(AppearancePrior):
         offsets = torch.arange(-reach, reach + 1).to(rays.points)
         places = rays.points[:, None] + step * offsets[:, None] * rays.normals[:, None]
         values = sample_profiles(grey, rays.points, rays.normals, step * offsets)
-        inward, outward = values[:, : reach + 1].flip(1).cumsum(1), values[:, reach:].cumsum(1)
-        stepped_over = torch.cat([inward[:, 1:].flip(1), outward], 1) / (offsets.abs() + 1)
+        # The mean from the vertex up to each candidate, without the candidate, whose own value is half way over an edge.
+        inward, outward = values[:, 1 : reach + 1].flip(1).cumsum(1), values[:, reach:-1].cumsum(1)
+        stepped_over = torch.cat([inward.flip(1), values[:, reach, None], outward], 1) / offsets.abs().clamp_min(1)
         standardised = (stepped_over - self.mean) / self.deviation
         typical = (-standardised.square() / 2).exp()
         weights = torch.where(offsets < 0, 1 - typical, typical * (standardised > -_DARK))
