@@ -174,7 +174,7 @@ def test_each_papers_config_trains_saves_and_improves_a_start(name, dataset, uns
     atlas, (scan, truth) = Atlas.load(tmp_path / "a.mpam"), unseen
     found = atlas.segment(scan, truth)
     atlas.config = replace(atlas.config, stages=(Stage(0, 1, moves="asm"),))
-    assert dice(found.mask, truth) > dice(atlas.segment(scan, truth).mask, truth) + 0.01
+    assert dice(found.mask, truth) > dice(atlas.segment(scan, truth).mask, truth) > 0.85
     vertices = found.surface.vertices.clone().requires_grad_()
     assert torch.autograd.grad(atlas.appearance_prior.energy(found.surface.with_vertices(vertices), scan), vertices)[
         0

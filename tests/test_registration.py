@@ -6,9 +6,10 @@ from torch.autograd import gradcheck
 from torch.testing import assert_close
 
 from torchmpam import InputError
-from torchmpam.geometry import remesh, surface_to_mask
+from torchmpam.geometry import mask_to_surface, remesh, surface_to_mask
 from torchmpam.geometry.intersections import crossing_faces
 from torchmpam.geometry.transforms import transform_points
+from torchmpam.io import Organ, read_mask
 from torchmpam.registration import build_reference, currents_distance, em_icp, gmm_rigid, register_surface
 from torchmpam.registration.currents import GriddedCurrents
 
@@ -34,6 +35,13 @@ def test_em_icp_recovers_a_transform_between_different_samples(device, transform
     alignment = em_icp(source.to(device), target.to(device), transform)
     assert alignment.converged
     assert error(alignment.matrix.cpu(), truth, source) < 0.7
+
+
+def test_em_icp_does_not_drift_on_sparse_random_samples_of_a_liver(shared):
+    mask = read_mask(shared / "data/abdomen-ct/labelsTr/ct_07.nii.gz", Organ([1]))
+    points, truth = mask_to_surface(mask, 9000).vertices, pose(scale=1.1)
+    source, other = points[torch.randperm(len(points))[:6000]].chunk(2)
+    assert error(em_icp(source, transform_points(truth, other), "affine").matrix, truth, source) < 1.2
 
 
 def test_affine_em_icp_is_as_accurate_as_pycpd():

@@ -13,6 +13,9 @@ from torchmpam.registration.gmm import Alignment, match_centres, spread_of
 
 # Affine EM-ICP shrinks the source when σ is large, so the motion is rigid above this share of the target's spread.
 _RIGID_ABOVE = 0.13
+# Below the gaps between two samples of one surface, matches are chance, and the fit drifts. So from this share of the
+# spread on, σ stops falling at this many times those gaps.
+_FINE_BELOW, _LEAST_SIGMA = 0.08, 1.25
 # Points slide along a surface slowly under plain EM; each step carries on this share of the one before.
 _MOMENTUM = 0.8
 
@@ -22,9 +25,9 @@ def em_icp(
     source: Tensor,
     target: Tensor,
     transform: TransformKind = "rigid",
-    widths: tuple[float, ...] = (0.3, 0.17, 0.1, 0.06, 0.035, 0.02),
+    widths: tuple[float, ...] = (0.3, 0.17, 0.11, 0.07, 0.045, 0.03, 0.02),
     iterations: int = 60,
-    tolerance: float = 0.02,
+    tolerance: float = 0.007,
 ) -> Alignment:
     """Register two point sets of any sizes through correspondence probabilities.
 
@@ -50,8 +53,9 @@ def em_icp(
     spread = spread_of(target)
     start = match_centres(source, target, None if transform == "rigid" else spread / spread_of(source))
     source, matrix, converged = transform_points(start, source), torch.eye(4).to(source), False
+    floor = torch.zeros_like(spread)
     for width in widths:
-        sigma, kind = width * spread, "rigid" if width > _RIGID_ABOVE else transform
+        sigma, kind = floor.maximum(width * spread), "rigid" if width > _RIGID_ABOVE else transform
         model, observed = _merge_cells(source, 1.5 * sigma), _merge_cells(target, 1.5 * sigma)
         step = torch.zeros_like(matrix)
         for _ in range(iterations):
@@ -63,7 +67,17 @@ def em_icp(
             if converged := bool(moves.abs().max() < tolerance * sigma):
                 break
             step = step * ((transform_points(fitted - ahead, model) * moves).sum() > 0)  # Restart after an overshoot.
+        if sigma <= floor:
+            break
+        if width < _FINE_BELOW:
+            floor = sigma.minimum(_LEAST_SIGMA * _typical_gap(transform_points(matrix, source), target))
     return Alignment(matrix @ start, converged)
+
+
+def _typical_gap(source: Tensor, target: Tensor) -> Tensor:
+    """The root mean square distance to the source from a few hundred of the target's points."""
+    some = target[:: max(1, len(target) // 300)]
+    return (some - source[nearest(some, source)]).square().sum(-1).mean().sqrt()
 
 
 def _merge_cells(points: Tensor, size: Tensor) -> Tensor:
