@@ -28,7 +28,7 @@ class EdgePrior(AppearancePrior):
         offsets = torch.arange(-reach, reach + 1).to(rays.points)
         places = rays.points[:, None] + step * offsets[:, None] * rays.normals[:, None]
         values = sample_profiles(grey, rays.points, rays.normals, step * offsets)
-        # The mean from the vertex up to each candidate, without the candidate, whose own value is half way over an edge.
+        # The mean from the vertex up to each candidate, without the candidate, which is half way over an edge.
         inward, outward = values[:, 1 : reach + 1].flip(1).cumsum(1), values[:, reach:-1].cumsum(1)
         stepped_over = torch.cat([inward.flip(1), values[:, reach, None], outward], 1) / offsets.abs().clamp_min(1)
         standardised = (stepped_over - self.mean) / self.deviation
