@@ -1,5 +1,6 @@
 import pytest
 import torch
+import trimesh
 from support import bean, pose
 from torch.autograd import gradcheck
 from torch.testing import assert_close
@@ -57,6 +58,16 @@ def test_the_one_true_mode_is_learned_without_correspondences(device):
     assert_close(modes @ modes.mT, torch.eye(3), atol=1e-4, rtol=0)
     for shape, points in zip(estimate.shapes(), observations, strict=True):
         assert torch.cdist(shape, points).amin(1).mean() < 1.5
+
+
+def test_rings_are_learned_from_bare_points():
+    def ring(radius, sections):
+        return torch.tensor(trimesh.creation.torus(radius, 8, sections, 12).vertices, dtype=torch.float32)
+
+    radii = [27.0, 29.0, 31.0, 33.0]
+    observations = [ring(radius, 50 + 7 * k) for k, radius in enumerate(radii)]
+    estimate = learning.learn_shapes(observations, ring(30, 32), [3.0, 2.5, 2.0, 2.0, 2.0], 1, "rigid")
+    assert_close(estimate.shapes()[..., :2].norm(dim=-1).mean(1), torch.tensor(radii), atol=0.5, rtol=0)
 
 
 def test_projecting_a_sample_returns_it_in_any_pose(model):
