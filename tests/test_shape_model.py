@@ -66,7 +66,7 @@ def test_rings_are_learned_from_bare_points():
 
     radii = [27.0, 29.0, 31.0, 33.0]
     observations = [ring(radius, 50 + 7 * k) for k, radius in enumerate(radii)]
-    estimate = learning.learn_shapes(observations, ring(30, 32), [3.0, 2.5, 2.0, 2.0, 2.0], 1, "rigid")
+    estimate = learning.learn_shapes(observations, ring(30, 32), [4.0] * 6 + [3.0] * 6 + [2.0] * 6, 1, "rigid")
     assert_close(estimate.shapes()[..., :2].norm(dim=-1).mean(1), torch.tensor(radii), atol=0.5, rtol=0)
 
 
