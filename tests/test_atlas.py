@@ -58,10 +58,11 @@ def test_an_organ_that_the_scan_cuts_is_completed(atlas, unseen, result):
     assert cut.uncertainty[~seen].min() > 2 * cut.uncertainty[seen].median()
 
 
-@pytest.mark.parametrize("content", ["constant", "noise", "other side", "tiny"])
+@pytest.mark.parametrize("content", ["constant", "noise", "other side", "tiny", "not CT"])
 def test_a_scan_without_the_organ_gives_nothing(atlas, unseen, content):
     scan = {
         "constant": lambda scan: scan.with_data(torch.full(scan.shape, 100.0)),
+        "not CT": lambda scan: scan.with_data(scan.data.clamp_min(-100) + 100),
         "noise": lambda scan: scan.with_data(100 * torch.randn(scan.shape)),
         "other side": lambda scan: scan.crop((0, 0, 0), (60, *scan.shape[1:])),
         "tiny": lambda scan: Volume(scan.data, torch.diag(torch.tensor([1e-3] * 3 + [1]))),

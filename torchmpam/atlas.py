@@ -59,6 +59,11 @@ class Segmentation:
     uncertainty: Tensor | None = None
     """``(V,)`` how far the boundary may be from each vertex, in mm."""
 
+    @classmethod
+    def nothing(cls, scan: Volume, confidence: float) -> Segmentation:
+        """The result for a scan in which the organ was not found."""
+        return cls(None, scan.with_data(torch.zeros_like(scan.channels[0], dtype=torch.bool)), confidence, "not_found")
+
     @property
     def volume_ml(self) -> float:
         """The mask's volume."""
@@ -132,6 +137,8 @@ class Atlas(nn.Module):
         scan = self.appearance_prior.scan(volume)
         volume = scan.volume
         scan.check_finite()
+        if start is None and scan.lacks_hounsfield_units():
+            return Segmentation.nothing(volume, confidence=0.0)
         with torch.autocast(volume.data.device.type, enabled=False):
             segmenter = Segmenter(
                 scan, self.shape_prior, self.appearance_prior, self.context, terms, self.config, self.summary.signs
@@ -140,7 +147,7 @@ class Atlas(nn.Module):
         signs, mask = signs.over(self.summary.signs), surface_to_mask(surface, volume)
         confidence, status = signs.confidence, signs.status
         if status == "not_found" and start is None:
-            return Segmentation(None, mask.with_data(mask.data.zero_()), confidence, status)
+            return Segmentation.nothing(volume, confidence)
         truncated = bool((~volume.contains(surface.vertices)).float().mean() > _TRUNCATED)
         mesh = surface if start is None or isinstance(start, Volume) else batched_like([surface], start)
         return Segmentation(mesh, mask, confidence, "ok" if status == "ok" else "doubtful", truncated, uncertainty)

@@ -14,6 +14,7 @@ from torchmpam.geometry.resampling import downsample
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Volume
 
+_FAT = -50.0  # In HU; fat and air are below this.
 _PROBES = 48  # A scan's own statistics come from a lattice of this many points along each axis.
 
 
@@ -68,6 +69,11 @@ class Scan:
         if not any(plane.isfinite().any() for plane in self.volume.data.unbind(-1)):
             raise InputError("the scan has no finite voxel; export it again")
 
+    def lacks_hounsfield_units(self) -> bool:
+        """Whether CT with fat or air in it is expected, but the scan has nothing below zero, as MR has not."""
+        expects_negatives = not self.normalisation.by_scan and self.normalisation.low[0] < _FAT
+        return expects_negatives and not (_probe(self.volume)[:, 0] < 0).any()
+
     def pyramid(self, spacings: Sequence[float], around: Tensor | None = None, margin: float = 0.0) -> list[Volume]:
         """``(C, X, Y, Z)`` levels at rising spacings in mm, of the whole scan or of a margin around some points."""
         volume = self.volume if around is None else self.volume.around(around, margin)
@@ -92,7 +98,7 @@ class Scan:
 
 def looks_like_ct(volume: Volume) -> bool:
     """Whether a scan is probably in Hounsfield units: only CT has much that is far below zero, as fat and air are."""
-    return bool((_probe(volume) < -50).float().mean() > 0.02)
+    return bool((_probe(volume) < _FAT).float().mean() > 0.02)
 
 
 def interior_points(surface: Surface, count: int = 400) -> Tensor:
