@@ -144,10 +144,11 @@ class Atlas(nn.Module):
                 scan, self.shape_prior, self.appearance_prior, self.context, terms, self.config, self.summary.signs
             )
             surface, signs, uncertainty = segmenter.fit(None if start is None else self._starting_surface(start))
-        signs, mask = signs.over(self.summary.signs), surface_to_mask(surface, volume)
+        signs = signs.over(self.summary.signs)
         confidence, status = signs.confidence, signs.status
         if status == "not_found" and start is None:
             return Segmentation.nothing(volume, confidence)
+        mask = surface_to_mask(surface, volume)
         truncated = bool((~volume.contains(surface.vertices)).float().mean() > _TRUNCATED)
         mesh = surface if start is None or isinstance(start, Volume) else batched_like([surface], start)
         return Segmentation(mesh, mask, confidence, "ok" if status == "ok" else "doubtful", truncated, uncertainty)
