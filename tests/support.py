@@ -5,7 +5,7 @@ import trimesh
 
 from torchmpam import Surface, Volume
 from torchmpam.geometry.transforms import homogeneous, rotation_matrix
-from torchmpam.priors import ShapeConfig
+from torchmpam.priors import ShapeConfig, ShapeModel
 from torchmpam.registration import ReferenceConfig
 from torchmpam.training import AtlasConfig, TuningConfig
 
@@ -30,6 +30,21 @@ def bean(subdivisions=3, bend=1.0, dtype=torch.float32):
 
 def pose(turn=(0.2, -0.1, 0.3), shift=(40.0, -25.0, 300.0), scale=1.0, dtype=torch.float32):
     return homogeneous(rotation_matrix(torch.tensor(turn, dtype=dtype)) * scale, torch.tensor(shift, dtype=dtype))
+
+
+BENDS = (0.4, 0.7, 1.0, 1.3, 1.6)
+
+
+def family(subdivisions=3, dtype=torch.float32):
+    poses = [pose((0.05 * k, 0, 0.1), (20 * k, 0, 0), dtype=dtype) for k in range(len(BENDS))]
+    return [bean(subdivisions, bend, dtype).transformed(each) for bend, each in zip(BENDS, poses, strict=True)]
+
+
+def learned(subdivisions=3, dtype=torch.float32, smooth_modes=30):
+    shapes = torch.stack([surface.vertices for surface in family(subdivisions, dtype)])
+    return ShapeModel.learn(
+        bean(subdivisions, dtype=dtype), list(shapes), ShapeConfig(smooth_modes=smooth_modes), shapes
+    )
 
 
 def oblique_grid(shape=(60, 50, 40), spacing=(1.7, -2.1, 2.6)):

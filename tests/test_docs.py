@@ -24,6 +24,6 @@ def test_links_and_documented_options_exist():
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
         for command in re.findall(
-            r"torchmpam (?:demo|train|segment|evaluate|crossval|inspect)[^`\n]*", page.read_text()
+            r"torchmpam (?:demo|train|segment|refine|shapes|evaluate|crossval|inspect)[^`\n]*", page.read_text()
         ):
             assert all(f'"{option}"' in options for option in re.findall(r"--[a-z-]+", command)), command

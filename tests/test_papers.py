@@ -150,7 +150,8 @@ def test_a_step_is_alpha_times_the_internal_force_plus_beta_times_the_external(k
         points = twin.estimate.shapes()[0]
         assert_close(
             targets,
-            (-torch.cdist(SPHERE.vertices + external, points).square() / (2 * twin.sigma**2)).softmax(1) @ points,
+            (-torch.cdist(SPHERE.vertices + external, points).square() / (2 * float(twin.sigma) ** 2)).softmax(1)
+            @ points,
             atol=1e-3,
             rtol=0,
         )

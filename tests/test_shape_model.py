@@ -1,29 +1,15 @@
 import pytest
 import torch
 import trimesh
-from support import bean, pose
+from support import BENDS, bean, family, learned, pose
 from torch.autograd import gradcheck
 from torch.testing import assert_close
 
 from torchmpam.geometry import remesh
-from torchmpam.priors import ShapeConfig, ShapeModel
+from torchmpam.priors import ShapeModel
 from torchmpam.priors.shape import learning
 from torchmpam.priors.shape.deformations import ModelDeformation, NormalDeformation
 from torchmpam.priors.terms import LocalEnergy
-
-BENDS = (0.4, 0.7, 1.0, 1.3, 1.6)
-
-
-def family(subdivisions=3, dtype=torch.float32):
-    poses = [pose((0.05 * k, 0, 0.1), (20 * k, 0, 0), dtype=dtype) for k in range(len(BENDS))]
-    return [bean(subdivisions, bend, dtype).transformed(each) for bend, each in zip(BENDS, poses, strict=True)]
-
-
-def learned(subdivisions=3, dtype=torch.float32, smooth_modes=30):
-    shapes = torch.stack([surface.vertices for surface in family(subdivisions, dtype)])
-    return ShapeModel.learn(
-        bean(subdivisions, dtype=dtype), list(shapes), ShapeConfig(smooth_modes=smooth_modes), shapes
-    )
 
 
 @pytest.fixture(scope="module")

@@ -135,4 +135,4 @@ def test_untangling_frees_a_surface_and_leaves_the_rest_of_it(device):
     assert crossing_faces(path[-1]).any()
     assert not naive_crossings(freed.to("cpu", torch.float64)).any()
     assert (freed.vertices - path[-1].vertices).norm(dim=1).median() < 0.1
-    assert untangle(path[:3]) is path[2]
+    assert torch.equal(untangle(path[:3]).vertices, path[2].vertices)

@@ -15,11 +15,24 @@ if TYPE_CHECKING:
     from torchmpam.io import read_volume as read_volume
     from torchmpam.io import write_surface as write_surface
     from torchmpam.io import write_volume as write_volume
+    from torchmpam.priors import ShapeModel as ShapeModel
 
-_PACKAGES = ("clustering", "geometry", "io", "metrics", "priors", "registration", "runs", "segmentation", "training")
+_PACKAGES = (
+    "clustering",
+    "geometry",
+    "io",
+    "metrics",
+    "nn",
+    "priors",
+    "registration",
+    "runs",
+    "segmentation",
+    "training",
+)
 _HOMES = {
     "Atlas": "atlas",
     "InputError": "errors",
+    "ShapeModel": "priors",
     "Surface": "geometry",
     "Volume": "geometry",
     "read_surface": "io",

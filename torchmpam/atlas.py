@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -12,62 +12,35 @@ from torch import Tensor, nn
 
 from torchmpam.errors import InputError
 from torchmpam.geometry.meshing import mask_to_surface
+from torchmpam.geometry.precision import full_precision
+from torchmpam.geometry.resampling import resample_mask
 from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, single
 from torchmpam.geometry.volume import Volume
-from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.io.files import AnyPath, reading
-from torchmpam.io.tensors import read_tensors, write_tensors
+from torchmpam.io.tensors import FORMAT_VERSION, check_stored, read_tensors, write_tensors
 from torchmpam.priors import (
     MPAM,
     AppearancePrior,
+    BoundaryPoints,
     ContextConfig,
     ContextModel,
     EdgePrior,
     EnergyTerm,
     NearestMode,
+    Scan,
     ShapeConfig,
     ShapeModel,
 )
 from torchmpam.priors.appearance.modes import ProfileModes
 from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.registration.reference import align_surface
-from torchmpam.segmentation.confidence import Signs, Status
+from torchmpam.segmentation.confidence import Signs
 from torchmpam.segmentation.fitting import SegmentationConfig
-from torchmpam.segmentation.segmenter import Segmenter
+from torchmpam.segmentation.refinement import RefinementConfig, refine, with_detail
+from torchmpam.segmentation.result import Segmentation
+from torchmpam.segmentation.segmenter import Segmenter, Subject
 
-FORMAT_VERSION = 1
-
-# An organ is truncated if more than this share of its vertices is outside the scan.
-_TRUNCATED = 0.02
 _APPEARANCE_PRIORS = {"tuned": MPAM, "mpam": NearestMode, "pcap": NearestMode, "edges": EdgePrior}
-
-
-@dataclass(frozen=True)
-class Segmentation:
-    """What an atlas found in a scan."""
-
-    surface: Any
-    """Closed, and in correspondence with every other from this atlas. It is a ``Meshes`` if the start was one, and
-    ``None`` if the organ was not found."""
-    mask: Volume
-    """Boolean, on the scan's grid."""
-    confidence: float
-    """From 0 to 1."""
-    status: Status
-    truncated: bool = False
-    """Whether the organ reaches out of the scan, where the shape prior alone completes the surface."""
-    uncertainty: Tensor | None = None
-    """``(V,)`` how far the boundary may be from each vertex, in mm."""
-
-    @classmethod
-    def nothing(cls, scan: Volume, confidence: float) -> Segmentation:
-        """The result for a scan in which the organ was not found."""
-        return cls(None, scan.with_data(torch.zeros_like(scan.channels[0], dtype=torch.bool)), confidence, "not_found")
-
-    @property
-    def volume_ml(self) -> float:
-        """The mask's volume."""
-        return self.mask.millilitres()
 
 
 @dataclass
@@ -120,40 +93,81 @@ class Atlas(nn.Module):
         """How many channels a scan must have."""
         return len(self.appearance_prior.sampling.normalisation.low)
 
-    @torch.no_grad()
+    @property
+    def segmenter(self) -> Segmenter:
+        return Segmenter(self.shape_prior, self.appearance_prior, self.context, self.config, self.summary.signs)
+
     def segment(
-        self, volume: Volume, start: AnyMesh | Volume | None = None, terms: Sequence[EnergyTerm] = ()
+        self,
+        volume: Volume,
+        start: AnyMesh | Volume | None = None,
+        terms: Sequence[EnergyTerm] = (),
+        points: Tensor | None = None,
     ) -> Segmentation:
         """Find the organ in a scan, on the atlas's device.
 
         Args:
             volume: The scan, in its own units.
             start: Skips the search for the organ: a mesh of any topology to begin from, or a rough mask, to which the
-                mean shape is aligned. With a start, the status is never ``not_found``.
+                mean shape is aligned. With a start or points, the status is never ``not_found``.
             terms: Energy terms to minimise beside the priors'.
+            points: ``(N, 3)`` places in RAS mm that the boundary must pass through.
         """
-        if not isinstance(volume, Volume):
-            raise InputError(f"a scan must be a Volume, as from read_volume, got {type(volume).__name__}")
-        scan = self.appearance_prior.scan(volume)
-        volume = scan.volume
-        scan.check_finite()
-        if start is None and scan.lacks_hounsfield_units():
-            return Segmentation.nothing(volume, confidence=0.0)
-        with torch.autocast(volume.data.device.type, enabled=False):
-            segmenter = Segmenter(
-                scan, self.shape_prior, self.appearance_prior, self.context, terms, self.config, self.summary.signs
-            )
-            surface, signs, uncertainty = segmenter.fit(None if start is None else self._starting_surface(start))
-        signs = signs.over(self.summary.signs)
-        confidence, status = signs.confidence, signs.status
-        if status == "not_found" and start is None:
-            return Segmentation.nothing(volume, confidence)
-        mask = surface_to_mask(surface, volume)
-        truncated = bool((~volume.contains(surface.vertices)).float().mean() > _TRUNCATED)
-        mesh = surface if start is None or isinstance(start, Volume) else batched_like([surface], start)
-        return Segmentation(mesh, mask, confidence, "ok" if status == "ok" else "doubtful", truncated, uncertainty)
+        return self.segment_batch([volume], [start], terms, [points])[0]
 
-    def _starting_surface(self, start: AnyMesh | Volume) -> Surface:
+    @torch.no_grad()
+    @full_precision()
+    def segment_batch(
+        self,
+        volumes: Sequence[Volume],
+        starts: Sequence[AnyMesh | Volume | None] | None = None,
+        terms: Sequence[EnergyTerm] = (),
+        points: Sequence[Tensor | None] | None = None,
+    ) -> list[Segmentation]:
+        """:meth:`segment` for scans of any sizes at once, which keeps a GPU busy."""
+        segmenter, blanks = self.segmenter, [None] * len(volumes)
+        scans, starts = [self._scan(volume) for volume in volumes], starts or blanks
+        begun, sought, guided = {}, {}, set()
+        for index, (scan, start, own) in enumerate(zip(scans, starts, points or blanks, strict=True)):
+            if start is not None or own is not None:
+                guided.add(index)
+            if start is not None:
+                begun[index] = self._subject(scan, terms, own), self.starting_surface(start)
+            elif own is not None or not scan.lacks_hounsfield_units():
+                sought[index] = self._subject(scan, terms, own)
+        attempts = segmenter.begin(*zip(*begun.values(), strict=True)) if begun else []
+        attempts += segmenter.locate(list(sought.values()))
+        fits = dict(zip([*begun, *sought], segmenter.finish(attempts) if attempts else [], strict=True))
+        return [
+            _typed_like(Segmentation.of(fits[index], scan.volume, index in guided), start)
+            if index in fits
+            else Segmentation.nothing(scan.volume, confidence=0.0)
+            for index, (scan, start) in enumerate(zip(scans, starts, strict=True))
+        ]
+
+    @torch.no_grad()
+    @full_precision()
+    def refine(self, volume: Volume, prediction: Volume, config: RefinementConfig | None = None) -> Segmentation:
+        """Correct another method's result: its islands, holes and leaks go, and what the scan supports stays.
+
+        Args:
+            volume: The scan, in its own units.
+            prediction: A mask or probabilities on any grid; the organ is what is above a half. If that is nothing, the
+                result is :meth:`segment`'s.
+            config: When the prediction is believed.
+        """
+        scan, config = self._scan(volume), config or RefinementConfig()
+        if not isinstance(prediction, Volume) or len(prediction.channels) != 1:
+            raise InputError("a prediction must be a Volume with one channel: the organ's mask or probabilities")
+        mask = resample_mask(prediction.with_data(prediction.channels[0] > 0.5), volume).to(scan.volume.data.device)
+        if not mask.data.any():
+            return self.segment(volume)
+        fit, belief = refine(self.segmenter, self.segmenter.subject(scan), mask, config)
+        result = Segmentation.of(fit, scan.volume, is_there=True)
+        return replace(result, mask=with_detail(result.mask, fit.surface, mask, belief, config))
+
+    def starting_surface(self, start: AnyMesh | Volume) -> Surface:
+        """The shape model's surface for a rough mask, or for one mesh of any topology."""
         reference = self.shape_prior.reference
         if isinstance(start, Volume):
             return align_surface(reference, mask_to_surface(start, 1000).to(reference.vertices))
@@ -161,6 +175,21 @@ class Atlas(nn.Module):
         if not (surface.vertices.isfinite().all() and surface.radius() > self.shape_prior.radius / 10):
             raise InputError(f"a start must be a mesh of the organ's size in mm, got a volume of {surface.volume():g}")
         return single(self.shape_prior.project(surface))
+
+    def _scan(self, volume: Volume) -> Scan:
+        if not isinstance(volume, Volume):
+            raise InputError(f"a scan must be a Volume, as from read_volume, got {type(volume).__name__}")
+        scan = self.appearance_prior.scan(volume)
+        scan.check_finite()
+        return scan
+
+    def _subject(self, scan: Scan, terms: Sequence[EnergyTerm], points: Tensor | None) -> Subject:
+        if points is None:
+            return self.segmenter.subject(scan, terms)
+        correction = BoundaryPoints(points).to(self.shape_prior.mean)
+        if outside := int((~scan.volume.contains(correction.points.to(scan.dtype))).sum()):
+            raise InputError(f"{outside} boundary point(s) lie outside the scan; check that they are of this scan")
+        return self.segmenter.subject(scan, [*terms, correction], correction.points.mean(0).to(scan.dtype))
 
     def save(self, path: AnyPath) -> None:
         """Write one safetensors file, whole or not at all."""
@@ -180,10 +209,9 @@ class Atlas(nn.Module):
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> Atlas:
         """Rebuild an atlas from its ``state_dict`` and its :meth:`description`."""
-        if description["version"] > FORMAT_VERSION:
-            raise InputError(f"has format {description['version']}, newer than {FORMAT_VERSION}; upgrade torchmpam")
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise InputError("has values that are not finite; train it again")
+        check_stored(tensors, description)
+        if "appearance" not in description:
+            raise InputError("is a shape model alone, which cannot segment; give an atlas from `torchmpam train`")
         stored = msgspec.convert(description, _Description)
 
         def own(module: str) -> dict[str, Any]:
@@ -199,3 +227,8 @@ class Atlas(nn.Module):
         atlas = cls(shape, appearance, context.to(shape.mean.dtype), stored.segmentation, stored.summary)
         atlas.load_state_dict(tensors)
         return atlas
+
+
+def _typed_like(result: Segmentation, start: AnyMesh | Volume | None) -> Segmentation:
+    is_mesh = start is not None and not isinstance(start, Volume)
+    return replace(result, surface=batched_like([result.surface], start)) if is_mesh else result  # type: ignore[arg-type]

@@ -26,10 +26,24 @@ def build_parser() -> ArgumentParser:
     segment = command("segment", "find the organ in scans")
     segment.add_argument("atlas", type=Path, help="an atlas, or a folder of atlases for one label map")
     segment.add_argument("scans", type=Path, nargs="+", metavar="SCAN_OR_FOLDER")
-    segment.add_argument("--out", type=Path, required=True, metavar="DIR", help="for masks, meshes and a report")
     segment.add_argument("--start", type=Path, metavar="MASK_OR_FOLDER", help="begin at the pose of a rough mask")
-    segment.add_argument("--references", type=Path, metavar="MASK_OR_FOLDER", help="true labels, for the report")
-    segment.add_argument("--mesh-format", choices=["ply", "stl", "obj", "off", "vtk", "vtp"], default="ply")
+    segment.add_argument("--points", type=Path, metavar="FILE_OR_FOLDER", help="boundary points, as Slicer's .mrk.json")
+    segment.add_argument("--batch", type=int, metavar="N", help="scans fitted at once; default: 1, or 8 on a GPU")
+
+    refine = command("refine", "correct a network's masks or probabilities, and mesh them")
+    refine.add_argument("atlas", type=Path)
+    refine.add_argument("scans", type=Path, nargs="+", metavar="SCAN_OR_FOLDER")
+    refine.add_argument("predictions", type=Path, metavar="PREDICTION_OR_FOLDER")
+    for each in (segment, refine):
+        each.add_argument("--out", type=Path, required=True, metavar="DIR", help="for masks, meshes and a report")
+        each.add_argument("--references", type=Path, metavar="MASK_OR_FOLDER", help="true labels, for the report")
+        each.add_argument("--mesh-format", choices=["ply", "stl", "obj", "off", "vtk", "vtp"], default="ply")
+
+    shapes = command("shapes", "learn a shape model from masks or meshes alone")
+    shapes.add_argument("shapes", type=Path, nargs="+", metavar="SHAPE_OR_FOLDER")
+    shapes.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the model, tables and meshes")
+    shapes.add_argument("--mirror", metavar="PATTERN", help="flip the cases whose names match, such as '*_R'")
+    shapes.add_argument("--config", action="append", default=[], metavar="FILE", help="YAML settings; later files win")
 
     evaluate = command("evaluate", "score predicted masks against reference labels")
     evaluate.add_argument("predictions", type=Path, help="a mask, or a folder of masks")
@@ -43,15 +57,14 @@ def build_parser() -> ArgumentParser:
     crossval.add_argument("--folds", type=folds, default=5, metavar="N|loo", help="default: 5")
     crossval.add_argument("--config", action="extend", nargs="+", default=[], metavar="FILE", help="each is compared")
     crossval.add_argument("--true-pose", action="store_true", help="start from the pose of each true label")
-    crossval.add_argument(
-        "--shard", type=shard, default=(1, 1), metavar="I/N", help="do part I of N, as in a job array"
-    )
 
     inspect = command("inspect", "show what an atlas learned")
     inspect.add_argument("atlas", type=Path)
     inspect.add_argument("--out", type=Path, metavar="DIR", help="also write atlas.html, with pictures")
 
-    for each in (train, segment, evaluate, crossval):
+    for each in (segment, refine, crossval):
+        each.add_argument("--shard", type=shard, default=(1, 1), metavar="I/N", help="do part I of N, in a job array")
+    for each in (train, segment, refine, shapes, evaluate, crossval):
         each.add_argument(
             "--label",
             dest="labels",
@@ -62,7 +75,7 @@ def build_parser() -> ArgumentParser:
             help="the organ in the label files; several mean their union; default: all that is not zero",
         )
         each.add_argument("--orientation", metavar="RAS", help="where the axes point, for headers that do not say")
-    for each in (train, segment, evaluate, crossval, inspect):
+    for each in (train, segment, refine, shapes, evaluate, crossval, inspect):
         each.add_argument("--overwrite", action="store_true", help="replace earlier outputs")
     return parser
 

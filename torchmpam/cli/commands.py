@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchmpam.errors import InputError
 from torchmpam.progress import with_progress
@@ -36,20 +36,39 @@ def train(options: Namespace) -> int:
 
 
 def segment(options: Namespace) -> int:
-    from torchmpam.runs.segmenting import SegmentingJob, segment_scans
+    from torchmpam.runs.inputs import SegmentingJob
+    from torchmpam.runs.segmenting import segment_scans
 
-    job = SegmentingJob(**{field.name: getattr(options, field.name) for field in fields(SegmentingJob)})
+    job = SegmentingJob(**_given(options, SegmentingJob))
     records = segment_scans(job, with_progress)
     rows = [
         [name, each["status"], f"{each['confidence']:.2f}", f"{each['volume_ml']:.1f}", "yes" * each["truncated"]]
         for name, each in records.items()
     ]
     _print_table([["case", "status", "confidence", "ml", "truncated"], *rows])
-    print(f"Open {job.out / 'report.html'} to see the results.")
+    when = " once the last shard has ended" * (job.shard[1] > 1)
+    print(f"Open {job.out / 'report.html'} to see the results{when}.")
     errors = [record["error"] for record in records.values() if record["status"] == "error"]
     for error in errors:
         print(f"error: {error}", file=sys.stderr)
     return 1 if errors else 0
+
+
+refine = segment
+
+
+def shapes(options: Namespace) -> int:
+    from torchmpam.runs.shapes import ShapesJob, learn_shape_model
+
+    job = ShapesJob(**_given(options, ShapesJob))
+    if options.config:
+        atlas = _configured(options.config).atlas
+        job = replace(job, reference=atlas.reference, shape=atlas.shape)
+    model = learn_shape_model(job, with_progress)
+    print(
+        f"Wrote a model of {len(model.mean)} points and {len(model.modes)} learned modes, and its tables, to {job.out}."
+    )
+    return 0
 
 
 def evaluate(options: Namespace) -> int:
@@ -101,12 +120,21 @@ def inspect(options: Namespace) -> int:
     return 0
 
 
-def _job(options: Namespace, configs: list[str]) -> TrainingJob:
-    """The config files' job, with the command's own data options on top."""
+def _given(options: Namespace, settings: Any) -> dict[str, Any]:
+    """The options that are fields of a dataclass."""
+    return {field.name: getattr(options, field.name) for field in fields(settings) if field.name in options}
+
+
+def _configured(configs: list[str]) -> TrainingJob:
     from torchmpam.runs.jobs import TrainingJob, parse_job
 
-    job = parse_job([word for path in configs for word in ("--config", path)]) if configs else TrainingJob()
-    given = {field.name: getattr(options, field.name) for field in fields(job.data)}
+    return parse_job([word for path in configs for word in ("--config", path)]) if configs else TrainingJob()
+
+
+def _job(options: Namespace, configs: list[str]) -> TrainingJob:
+    """The config files' job, with the command's own data options on top."""
+    job = _configured(configs)
+    given = _given(options, job.data)
     given["labels"] = tuple(options.labels) or None
     return replace(job, data=replace(job.data, **{name: value for name, value in given.items() if value is not None}))
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torchmpam.geometry.surface import Surface
 
-_SMOOTHING_ROUNDS = 6
+_ROUNDS, _STEPS_BACK = 24, 2
+_PUSH = 0.3  # In edges, at each round.
 
 
 def crossing_faces(surface: Surface, near: Tensor | None = None) -> Tensor:
@@ -53,29 +54,41 @@ def _pierces(triangles: Tensor, faces: Tensor, first: Tensor, second: Tensor) ->
 def untangle(path: Sequence[Surface]) -> Surface:
     """The last of a sequence of surfaces, freed of self-intersections by changes close to them.
 
-    Small folds are smoothed out. Where that is not enough, the vertices go back along their path, in an ever wider
-    neighbourhood. This always succeeds if the first surface is free of self-intersections.
+    Should that fail, an earlier one is, and at worst the first is returned as it is.
     """
-    surface, history = path[-1], torch.stack([each.vertices for each in path])
-    topology, indices = surface.topology, torch.arange(len(surface.vertices), device=history.device)
-    time, moved = torch.full_like(surface.vertices[:, :1], len(path) - 1), None
-    for attempt in range(_SMOOTHING_ROUNDS + 3 * len(path)):
+    repairs = (_repaired(surface.to("cpu")) for surface in path[:0:-_STEPS_BACK] or path)
+    return path[0].with_vertices(next(filter(None, repairs), path[0]).vertices.to(path[0].vertices))
+
+
+def _repaired(surface: Surface) -> Surface | None:
+    """Smoothing flattens small folds. Sheets that have passed through each other must also be pushed back."""
+    topology, moved, push = surface.topology, None, _PUSH * surface.edge_lengths().mean()
+    for attempt in range(_ROUNDS):
         crossing = crossing_faces(surface, moved)
         if not crossing.any():
             return surface
-        share = torch.zeros_like(time).index_fill(0, surface.faces[crossing].flatten(), 1)
-        for _ in range(2 + attempt):
+        share = torch.zeros_like(surface.vertices[:, :1]).index_fill(0, surface.faces[crossing].flatten(), 1)
+        for _ in range(2 + attempt // 4):
             share = share.maximum(topology.smoothed(share))
-        vertices = surface.vertices
-        if attempt >= _SMOOTHING_ROUNDS:
-            before, time = _at(history, time, indices), (time - 2 * share).clamp_min(0)
-            vertices = vertices + _at(history, time, indices) - before
-        for _ in range(2):
-            vertices = topology.smoothed(vertices, 0.6 * share)
-        surface, moved = surface.with_vertices(vertices), (share[surface.faces, 0] > 0).any(1)
-    return path[0]
+        normals, near = surface.normals(), share[:, 0] > 0
+        # Just outside the surface, this is 0 where it is sound, -1 where it is inside out, and 1 where it overlaps.
+        winding = torch.zeros_like(share)
+        winding[near, 0] = (
+            _winding_numbers((surface.vertices + 1e-2 * push * normals)[near], surface).round().clamp(-1, 1)
+        )
+        vertices = surface.vertices - push * topology.smoothed(winding * normals, 0.6) * near[:, None]
+        if not attempt % 2:
+            vertices = topology.smoothed(topology.smoothed(vertices, share / 2), share / 2)
+        surface, moved = surface.with_vertices(vertices), near[surface.faces].any(1)
+    return None
 
 
-def _at(history: Tensor, time: Tensor, indices: Tensor) -> Tensor:
-    """Each vertex at its own fractional time."""
-    return history[time[:, 0].floor().long(), indices].lerp(history[time[:, 0].ceil().long(), indices], time.frac())
+def _winding_numbers(points: Tensor, surface: Surface) -> Tensor:
+    """``(N,)`` sums of the faces' solid angles, over 4π (van Oosterom and Strackee 1983)."""
+    corners, numbers = surface.vertices[surface.faces].permute(1, 2, 0).contiguous(), []
+    for part in points.split(16):
+        a, b, c = spokes = corners[:, :, None] - part.mT[..., None]
+        la, lb, lc = spokes.square().sum(1).sqrt()
+        across = la * lb * lc + (a * b).sum(0) * lc + (b * c).sum(0) * la + (c * a).sum(0) * lb
+        numbers.append((a * torch.linalg.cross(b, c, dim=0)).sum(0).atan2(across).sum(-1))
+    return torch.cat(numbers) / (2 * torch.pi)

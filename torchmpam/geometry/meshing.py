@@ -39,14 +39,20 @@ def mask_to_surface(mask: Volume, vertices: int = 4000) -> Surface:
     field = ndimage.gaussian_filter(smooth.numpy(), 0.5)
     field -= min(0.5, field.max() / 2)
 
-    solid = _solid(field > 0)
+    solid = solid_piece(field > 0)
     surface = _contour(field, solid)
     for plug_radius in _PLUG_RADII:
         if not surface.topology.genus:
             break
-        solid = _solid(_plug_tunnels(solid, plug_radius))
+        solid = solid_piece(_plug_tunnels(solid, plug_radius))
         surface = _contour(field, solid)
     return remesh(surface.transformed(grid.affine), vertices).to(mask.data.device, torch.float32)
+
+
+def resolved_vertices(mask: Volume, most: int) -> int:
+    """How many vertices a mask's surface can have, up to ``most``, before an edge is shorter than a voxel."""
+    # An organ's area is about 7 times its volume to the power of 2/3.
+    return min(most, max(500, round(6.5 * int(mask.data.count_nonzero()) ** (2 / 3))))
 
 
 def remesh(mesh: AnyMesh, vertices: int) -> Surface:
@@ -79,7 +85,7 @@ def largest_piece(mask: np.ndarray) -> np.ndarray:
     return mask if count == 1 else pieces == 1 + np.bincount(pieces.ravel())[1:].argmax()
 
 
-def _solid(mask: np.ndarray) -> np.ndarray:
+def solid_piece(mask: np.ndarray) -> np.ndarray:
     """One piece without cavities; the mask must not touch the array's faces."""
     from scipy import ndimage
 

@@ -45,7 +45,7 @@ def _tiles(
 
     pairs_a_row = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]).numel() * y.shape[-1]
     step = max(1, (_CPU_TILE if x.is_cpu else _GPU_TILE) // pairs_a_row)
-    for start in range(0, x.shape[-2], step):
+    for start in range(0, max(1, x.shape[-2]), step):
         rows = slice(start, start + step)
         yield checkpoint(tile, rows, use_reentrant=False) if x.requires_grad or y.requires_grad else tile(rows)
 

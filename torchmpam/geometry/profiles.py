@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.volume import Field
 
 
-def sample_profiles(volume: Volume, points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
+def sample_profiles(volume: Field, points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
     """Sample intensities along each point's normal; differentiable in the voxels, points and normals.
 
     Args:

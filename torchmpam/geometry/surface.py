@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
@@ -35,6 +35,13 @@ class Topology:
     def degrees(self) -> Tensor:
         """``(V, 1)`` how many faces, and on a closed surface how many neighbours, each vertex has."""
         return self.faces.flatten().bincount()[:, None]
+
+    @cached_property
+    def vertex_faces(self) -> Tensor:
+        """``(V, D)`` the faces around each vertex; where there are fewer than D, the last is repeated."""
+        degrees, faces = self.degrees, self.faces.flatten().argsort() // 3
+        places = torch.arange(int(degrees.max()), device=faces.device).minimum(degrees - 1)
+        return faces[degrees.cumsum(0) - degrees + places]
 
     @cached_property
     def face_neighbours(self) -> Tensor:
@@ -99,6 +106,10 @@ class Surface:
         """The surface moved by ``(..., 4, 4)`` transforms that do not reflect."""
         return self.with_vertices(transform_points(matrix, self.vertices))
 
+    def mirrored(self) -> Surface:
+        """Flipped from left to right, and still wound outward."""
+        return Surface(torch.cat([-self.vertices[..., :1], self.vertices[..., 1:]], -1), self.faces.flip(-1))
+
     def corresponds_to(self, other: Surface) -> bool:
         """Whether the two have the same faces, so that their vertices match one to one."""
         return self.faces is other.faces or torch.equal(self.faces, other.faces)
@@ -142,15 +153,17 @@ class Meshes(Protocol):
     def faces_list(self) -> list[Tensor]: ...
 
 
-AnyMesh: TypeAlias = Surface | Meshes
+AnyMesh: TypeAlias = Surface | Meshes | list[Surface]
 
 
 def unbatched(mesh: AnyMesh) -> list[Surface]:
     """Each single surface of a batch, still attached to its gradient."""
     if isinstance(mesh, Surface):
         return [mesh.with_vertices(vertices) for vertices in mesh.vertices.reshape(-1, *mesh.vertices.shape[-2:])]
+    if isinstance(mesh, list):
+        return [surface for item in mesh for surface in unbatched(item)]
     if not hasattr(mesh, "verts_list"):
-        raise InputError(f"a mesh must be a Surface or a PyTorch3D Meshes, got {type(mesh).__name__}")
+        raise InputError(f"a mesh must be a Surface, a PyTorch3D Meshes or a list of those, got {type(mesh).__name__}")
     return [Surface(*pair) for pair in zip(mesh.verts_list(), mesh.faces_list(), strict=True)]
 
 
@@ -162,15 +175,27 @@ def single(mesh: AnyMesh) -> Surface:
     return surfaces[0]
 
 
+def stacked(surfaces: Sequence[Surface]) -> Surface:
+    """One batch of surfaces that share a topology."""
+    return surfaces[0].with_vertices(torch.stack([surface.vertices for surface in surfaces]))
+
+
 def batched_like(surfaces: list[Surface], mesh: AnyMesh) -> Any:
     """Undo :func:`unbatched`: surfaces of one topology, with the type and the batch shape of ``mesh``."""
     if isinstance(mesh, Surface):
-        vertices = torch.stack([surface.vertices for surface in surfaces])
+        vertices = stacked(surfaces).vertices
         return surfaces[0].with_vertices(vertices.view(*mesh.vertices.shape[:-2], *vertices.shape[1:]))
+    if isinstance(mesh, list):
+        return surfaces
     return type(mesh)(verts=[surface.vertices for surface in surfaces], faces=[surface.faces for surface in surfaces])
 
 
+def stacked_like(values: Sequence[Tensor], mesh: AnyMesh) -> Tensor:
+    """Stack a value for each single surface of a batch, in the batch's shape."""
+    stack = torch.stack(list(values))
+    return stack.view(mesh.vertices.shape[:-2] + stack.shape[1:]) if isinstance(mesh, Surface) else stack
+
+
 def map_meshes(function: Callable[[Surface], Tensor], mesh: AnyMesh) -> Tensor:
-    """Stack a function's value for each single surface of a batch, in the batch's shape."""
-    values = torch.stack([function(surface) for surface in unbatched(mesh)])
-    return values.view(mesh.vertices.shape[:-2] + values.shape[1:]) if isinstance(mesh, Surface) else values
+    """A function's value for each single surface of a batch."""
+    return stacked_like([function(surface) for surface in unbatched(mesh)], mesh)

@@ -21,10 +21,13 @@ def homogeneous(linear: Tensor, translation: Tensor) -> Tensor:
 
 
 def rotation_matrix(axis_angle: Tensor) -> Tensor:
-    """``(..., 3, 3)`` rotations about ``(..., 3)`` axes, by each axis's length in radians."""
+    """``(..., 3, 3)`` rotations about ``(..., 3)`` axes, by each axis's length in radians (Rodrigues)."""
     x, y, z = axis_angle.unbind(-1)
     zero = torch.zeros_like(x)
-    return torch.linalg.matrix_exp(torch.stack([zero, -z, y, z, zero, -x, -y, x, zero], -1).unflatten(-1, (3, 3)))
+    cross = torch.stack([zero, -z, y, z, zero, -x, -y, x, zero], -1).unflatten(-1, (3, 3))
+    half_turns = axis_angle.norm(dim=-1)[..., None, None] / torch.pi
+    identity = torch.eye(3, dtype=x.dtype, device=x.device)
+    return identity + half_turns.sinc() * cross + (half_turns / 2).sinc().square() / 2 * cross @ cross
 
 
 def scale_of(matrix: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -74,7 +74,7 @@ class Volume:
         """To ``grid_sample``'s coordinates, which run over [-1, 1] with the last array axis first."""
         size = torch.tensor(self.shape, dtype=torch.float64)
         matrix = homogeneous(torch.diag(2 / size), 1 / size - 1) @ self.affine.inverse()
-        return matrix[[2, 1, 0, 3]].to(self.data.device)
+        return matrix[[2, 1, 0, 3]].to(self.data.device, non_blocking=True)
 
     def millilitres(self) -> float:
         """The volume of a mask's non-zero voxels."""
@@ -142,6 +142,30 @@ class Volume:
         """The volume inside a border of zeros."""
         shift = homogeneous(torch.eye(3, dtype=torch.float64), torch.full((3,), -voxels, dtype=torch.float64))
         return Volume(F.pad(self.data, [voxels] * 6), self.affine @ shift)
+
+
+@dataclass(frozen=True)
+class VolumeBatch:
+    """Volumes on any grids, which are sampled at ``(B, ..., 3)`` points: each at its own."""
+
+    volumes: Sequence[Volume]
+
+    def contains(self, points: Tensor) -> Tensor:
+        return torch.stack([volume.contains(own) for volume, own in zip(self.volumes, points, strict=True)])
+
+    def sample(self, points: Tensor) -> Tensor:
+        return torch.stack([volume.sample(own) for volume, own in zip(self.volumes, points, strict=True)])
+
+    def map(self, function: Callable[[Volume], Volume]) -> VolumeBatch:
+        return VolumeBatch([function(volume) for volume in self.volumes])
+
+
+Field: TypeAlias = Volume | VolumeBatch
+
+
+def stacked_levels(pyramids: Sequence[Sequence[Volume]]) -> list[VolumeBatch]:
+    """One pyramid of batches, from a pyramid for each scan."""
+    return [VolumeBatch(level) for level in zip(*pyramids, strict=True)]
 
 
 def _box_corners(low: Tensor, high: Tensor) -> Tensor:

@@ -1,8 +1,12 @@
 """From a surface to a mask."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from torchmpam.errors import InputError
+from torchmpam.geometry.distances import closest_points
+from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import AnyMesh, Surface, map_meshes
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
@@ -15,6 +19,41 @@ def surface_to_mask(mesh: AnyMesh, grid: Volume) -> Volume:
     """Which voxel centres of ``grid`` lie inside a closed surface. A batch gives one channel for each mesh."""
     masks = map_meshes(lambda surface: _inside(surface, grid), mesh)
     return grid.with_data(masks.reshape(-1, *grid.shape).squeeze(0))
+
+
+@full_precision()
+def soft_mask(mesh: AnyMesh, grid: Volume, width: float | None = None) -> Volume:
+    """:func:`surface_to_mask` with a soft edge, which is differentiable in the vertices.
+
+    The occupancy is a smooth step of the signed distance: 1/2 on the surface, and exactly 1 and 0 from ``width`` mm
+    inside and outside it. The width is the grid's largest spacing by default.
+    """
+    if width is not None and not width > 0:
+        raise InputError(f"the width must be positive, got {width}")
+    masks = map_meshes(lambda surface: _occupancy(surface, grid, width or float(grid.spacing.max())), mesh)
+    return grid.with_data(masks.reshape(-1, *grid.shape).squeeze(0))
+
+
+def _occupancy(surface: Surface, grid: Volume, width: float) -> Tensor:
+    surface = surface.to(torch.promote_types(surface.vertices.dtype, torch.float32))
+    # With a border, a surface that passes just outside the grid is seen too.
+    reach = (width * grid.affine.inverse()[:3, :3].norm(dim=1) + 0.5).ceil().long().tolist()
+    border = max(reach)
+    wider = grid.with_data(torch.zeros(grid.shape, dtype=torch.bool, device=surface.vertices.device)).padded(border)
+    occupancy = wider.with_data(_inside(surface, wider).to(surface.vertices.dtype))
+    box = occupancy.around(surface.vertices, width + float(grid.spacing.max()))
+    near = torch.stack([box.data, -box.data])
+    for size in (2 * torch.tensor(reach).diag() + 1).tolist():
+        near = F.max_pool3d(near, size, 1, [each // 2 for each in size])
+    voxels = (near.sum(0) > 0).nonzero()
+    points = transform_points(box.affine.to(surface.vertices), voxels.to(surface.vertices))
+    closest, normals = closest_points(points, surface)
+    away, side = points - closest, 1 - 2 * box.data[voxels.unbind(1)]
+    lengths = away.detach().norm(dim=1, keepdim=True)
+    outward = torch.where(lengths > 1e-3 * width, away.detach() * side[:, None] / lengths, normals)
+    depths = (-(away * outward).sum(1) / width).clamp(-1, 1)
+    box.data.index_put_(voxels.unbind(1), 0.5 + depths * (3 - depths.square()) / 4)
+    return occupancy.data[(slice(border, -border),) * 3]
 
 
 def _inside(surface: Surface, grid: Volume) -> Tensor:

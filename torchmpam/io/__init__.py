@@ -2,6 +2,7 @@
 
 from torchmpam.io.datasets import Case, Dataset, read_dataset
 from torchmpam.io.labels import Organ, read_mask
+from torchmpam.io.markups import read_points
 from torchmpam.io.surfaces import read_surface, write_surface
 from torchmpam.io.volumes import read_volume, write_volume
 
@@ -11,6 +12,7 @@ __all__ = [
     "Organ",
     "read_dataset",
     "read_mask",
+    "read_points",
     "read_surface",
     "read_volume",
     "write_surface",

@@ -3,11 +3,12 @@
 import os
 import tempfile
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from torchmpam.errors import InputError
+from torchmpam.progress import ForEach, Item, Result
 
 AnyPath = str | os.PathLike[str]
 
@@ -35,6 +36,21 @@ def reading(path: AnyPath, kind: str) -> Iterator[None]:
             # ITK puts its source file and line before the cause.
             cause = textwrap.shorten(str(error).rpartition("ERROR: ")[2], 240) or type(error).__name__
             raise InputError(f"cannot be read as {kind} ({cause}); check that it is one, and is complete") from error
+
+
+def for_all(work: Callable[[Item], Result], items: Sequence[Item], for_each: ForEach, description: str) -> list[Result]:
+    """``work`` for each item. A bad file does not stop the rest: the error then has a line for each."""
+
+    def attempt(item: Item) -> Result | InputError:
+        try:
+            return work(item)
+        except InputError as error:
+            return error
+
+    results = for_each(attempt, items, description)
+    if problems := [str(result) for result in results if isinstance(result, InputError)]:
+        raise InputError("\n".join(problems))
+    return [result for result in results if not isinstance(result, InputError)]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchmpam.errors import InputError
-from torchmpam.io import surfaces, volumes
+from torchmpam.io import markups, surfaces, volumes
 
 _SUFFIXES = volumes.SUFFIXES + surfaces.SUFFIXES
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
@@ -15,7 +15,9 @@ _CHANNEL = re.compile(r"(.+)_(\d{4})")
 def case_name(path: Path) -> str:
     """A file's name without its format's suffix, or a DICOM folder's name."""
     name = unicodedata.normalize("NFC", path.name if path.name not in ("", "..") else path.resolve().name)
-    return name[: len(name) - next((len(end) for end in (*_SUFFIXES, ".img") if name.lower().endswith(end)), 0)]
+    return name[
+        : len(name) - next((len(end) for end in (*_SUFFIXES, ".img", markups.SUFFIX) if name.lower().endswith(end)), 0)
+    ]
 
 
 def find_cases(paths: Sequence[Path], channels: int = 1, meshes: bool = False) -> dict[str, tuple[Path, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,14 +13,19 @@ import torch
 from torch import Tensor
 
 from torchmpam.errors import InputError
+from torchmpam.geometry.meshing import largest_piece
 from torchmpam.geometry.resampling import resample_mask
 from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.io import nrrd, surfaces
+from torchmpam.io import nifti, nrrd, surfaces
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.volumes import read_volume, to_volume
 
 Role = Literal["reference", "prediction", "start"]
+
+# Only a label's largest piece is learned. Shares of the label outside it that are worth a warning, and a refusal:
+_STRAY_WARNING, _STRAY_LIMIT = 0.03, 0.3
+_LEAST_VOXELS = 50
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,8 @@ def read_mask(
         grid: The mask is placed on this by world coordinates. A mesh needs it.
         orientation: For a header that has none.
         role: In a prediction or a start with one non-zero value, that is the organ, whatever the labels. A start with
-            several needs labels. A reference must overlap the grid.
+            several needs labels, and may also be a network's probabilities or logits. What is not empty must overlap
+            the grid, unless it is a prediction to be scored.
     """
     path, organ = Path(path), organ or Organ()
     with reading(path, "a label"):
@@ -84,13 +91,27 @@ def read_mask(
             mask = _from_segments(path, segments, organ) if segments else _from_map(path, organ, orientation, role)
             has_organ = bool(mask.data.any())
             mask = mask if grid is None else resample_mask(mask, grid)
-        if role == "reference" and has_organ and not mask.data.any():
+        if role != "prediction" and has_organ and not mask.data.any():
             raise InputError("does not overlap its image in world space; check that the two belong together")
     return mask
 
 
+def check_label(mask: Volume, name: str) -> None:
+    """Refuse a label that no closed surface can stand for."""
+    if (count := int(mask.data.count_nonzero())) < _LEAST_VOXELS:
+        found = f"has only {count} voxels of" if count else "does not contain"
+        raise InputError(f"{found} the chosen label; check --label, or leave this case out")
+    stray = 1 - largest_piece(mask.trimmed().data.numpy(force=True)).sum() / count
+    if stray > _STRAY_LIMIT:
+        raise InputError(f"is in large pieces ({stray:.0%} is outside the largest); choose one organ with --label")
+    if stray > _STRAY_WARNING:
+        logging.getLogger(__name__).warning(
+            "%s: %.0f%% of the label is outside its largest piece, and is left out", name, 100 * stray
+        )
+
+
 def _from_map(path: Path, organ: Organ, orientation: str | None, role: Role) -> Volume:
-    volume = read_volume(path, orientation, dtype=None)
+    volume = _decided(path, orientation) if role == "start" else read_volume(path, orientation, dtype=None)
     voxels = volume.data.nan_to_num(0.0).round() if volume.data.is_floating_point() else volume.data
     anything, highest = voxels != 0, int(voxels.max())
     # Many editors save one structure as 0 and 255, whatever number the data set gives it.
@@ -99,9 +120,26 @@ def _from_map(path: Path, organ: Organ, orientation: str | None, role: Role) -> 
         return volume.with_data(anything)
     if not organ.labels:
         if role == "start" and highest:
-            raise InputError("has several non-zero values; choose the organ's with --label")
+            raise InputError(
+                "has several non-zero values; choose the organ's with --label, or scale probabilities to 1"
+            )
         return volume.with_data(anything)
     return volume.with_data(_any_of(voxels, [value for value in organ.values() if value <= highest]))
+
+
+def _decided(path: Path, orientation: str | None) -> Volume:
+    """A label map as it is, or else the likeliest class of a network's output. Rounding decides one probability."""
+    if path.name.lower().endswith(nifti.SUFFIXES):
+        volume = to_volume(nifti.read(path, orientation, classes=True))
+    else:
+        volume = read_volume(path, orientation, dtype=None)
+    values = volume.data.nan_to_num(0.0)
+    are_logits = values.is_floating_point() and values.min() < -0.5 and bool(values.frac().any())
+    if values.ndim == 3:
+        return volume.with_data((values > 0).to(torch.uint8)) if are_logits else volume
+    if not are_logits and (values.sum(0) - 1).abs().mean() > 0.02:
+        raise InputError("has channels that are neither logits nor probabilities that sum to 1; save the organ's alone")
+    return volume.with_data(values.max(0).indices)
 
 
 def _from_segments(path: Path, segments: list[nrrd.Segment], organ: Organ) -> Volume:

@@ -14,9 +14,14 @@ SUFFIXES = (".nii.gz", ".nii", ".hdr", ".mgz", ".mgh")
 _BEST_DEFLATE = 1032  # No gzip file inflates by more than this factor.
 
 
-def read(path: Path, orientation: str | None) -> Voxels:
+def read(path: Path, orientation: str | None, classes: bool = False) -> Voxels:
+    """With ``classes``, a fourth or fifth axis is taken for a network's channels, and comes first."""
     image: Any = nib.load(path, mmap=False)
-    shape, stored = check_shape(image.shape), Path(image.file_map["image"].filename)
+    count = math.prod(image.shape[3:]) if classes else 1
+    shape, stored = check_shape(image.shape[:3] if classes else image.shape), Path(image.file_map["image"].filename)
+    if count > 1:
+        shape = (*shape, count)
+        check_shape((shape[0], shape[1], shape[2] * count))
     most = stored.stat().st_size * (_BEST_DEFLATE if stored.suffix.lower() in (".gz", ".mgz") else 1)
     check_length(most, math.prod(shape) * image.get_data_dtype().itemsize)
     affine = image.affine if _is_oriented(image) else stated_affine(orientation, image.header.get_zooms())
@@ -25,7 +30,8 @@ def read(path: Path, orientation: str | None) -> Voxels:
         array = array.astype(np.float32)
         array *= slope
         array += intercept
-    return Voxels(array.reshape(shape, order="A"), scaled(affine, MILLIMETRES.get(_unit(image), 1.0)))
+    array = array.reshape(shape, order="A")
+    return Voxels(np.moveaxis(array, -1, 0) if count > 1 else array, scaled(affine, MILLIMETRES.get(_unit(image), 1.0)))
 
 
 def write(voxels: Voxels, path: Path, like: Path | None) -> None:

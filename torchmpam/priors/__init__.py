@@ -6,6 +6,7 @@ from torchmpam.priors.appearance.edges import EdgePrior
 from torchmpam.priors.appearance.mpam import MPAM
 from torchmpam.priors.appearance.prior import AppearancePrior
 from torchmpam.priors.appearance.published import NearestMode
+from torchmpam.priors.corrections import BoundaryPoints, MeshesLoss
 from torchmpam.priors.intensity import Normalisation, Scan
 from torchmpam.priors.shape.model import ShapeConfig, ShapeModel
 from torchmpam.priors.terms import EnergyTerm
@@ -14,10 +15,12 @@ __all__ = [
     "MPAM",
     "AppearanceConfig",
     "AppearancePrior",
+    "BoundaryPoints",
     "ContextConfig",
     "ContextModel",
     "EdgePrior",
     "EnergyTerm",
+    "MeshesLoss",
     "NearestMode",
     "Normalisation",
     "Scan",

@@ -15,6 +15,7 @@ from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Volume
 
 _FAT = -50.0  # In HU; fat and air are below this.
+_SMALL = 15.0  # In HU; any patch of real CT has larger values.
 _PROBES = 48  # A scan's own statistics come from a lattice of this many points along each axis.
 
 
@@ -45,8 +46,9 @@ class Normalisation:
         values, organ, reach = (values - centre) / spread, (organ - centre) / spread, 3.0 if by_scan else 250.0
         low = values.nanquantile(0.001, dim=0).maximum(organ - reach)
         high = values.nanquantile(0.999, dim=0).maximum(organ).minimum(organ + reach)
-        if not (high > low).all():
+        if not (high > low).any() or (high - low).isnan().any():
             raise InputError("the image is constant, or has no finite values in the organ")
+        high = high.where(high > low, low + reach)  # A network's features may have a dead channel.
         return cls(by_scan, tuple(low.tolist()), tuple(high.tolist()))
 
     @classmethod
@@ -74,6 +76,10 @@ class Scan:
         expects_negatives = not self.normalisation.by_scan and self.normalisation.low[0] < _FAT
         return expects_negatives and not (_probe(self.volume)[:, 0] < 0).any()
 
+    def is_standardised(self) -> bool:
+        """Whether CT is expected, but the values are as small as a network's inputs are made."""
+        return not self.normalisation.by_scan and 0 < float(_probe(self.volume).nan_to_num().abs().max()) < _SMALL
+
     def pyramid(self, spacings: Sequence[float], around: Tensor | None = None, margin: float = 0.0) -> list[Volume]:
         """``(C, X, Y, Z)`` levels at rising spacings in mm, of the whole scan or of a margin around some points."""
         volume = self.volume if around is None else self.volume.around(around, margin)
@@ -93,7 +99,7 @@ class Scan:
 
     def _normalise(self, voxels: Tensor) -> Tensor:
         low, high = self._window
-        return ((voxels.to(self.dtype) - (low + high) / 2) * (4 / (high - low))).clamp(-2, 2).nan_to_num(0.0)
+        return ((voxels - (low + high) / 2).to(self.dtype) * (4 / (high - low))).clamp(-2, 2).nan_to_num(0.0)
 
 
 def looks_like_ct(volume: Volume) -> bool:
@@ -102,25 +108,27 @@ def looks_like_ct(volume: Volume) -> bool:
 
 
 def interior_points(surface: Surface, count: int = 400) -> Tensor:
-    """About ``count`` points a little way under a single surface, where the organ's own intensity is read."""
-    every = max(1, len(surface.vertices) // count)
-    return (surface.vertices - surface.normals() * surface.radius() / 5)[::every]
+    """About ``count`` points a little way under each surface, where the organ's own intensity is read."""
+    every = max(1, surface.vertices.shape[-2] // count)
+    return (surface.vertices - surface.normals() * surface.radius()[..., None, None] / 5)[..., ::every, :]
 
 
 def _probe(volume: Volume) -> Tensor:
     """``(N, C)`` values on a lattice that is the same for any order and direction of the axes; NaN if not finite."""
-    values = volume.channels.detach()
+    values = volume.channels
     lines = []
     for size in volume.shape:
         half = torch.linspace(0, (size - 1) // 2, min(_PROBES, size + 1) // 2, device=values.device).long()
         lines.append(torch.cat([half, size - 1 - half]))
-    values = values[:, lines[0][:, None, None], lines[1][:, None], lines[2]].flatten(1).mT.float()
+    values = values[:, lines[0][:, None, None], lines[1][:, None], lines[2]].flatten(1).mT
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
     return values.where(values.isfinite(), torch.nan)
 
 
 def _foreground(values: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and standard deviation of ``(N, C)`` values, without the air and the brightest spots."""
     darkest, brightest = values.nanquantile(values.new_tensor([0.001, 0.995]), dim=0)
-    tissue = values.minimum(brightest).where(values >= darkest.lerp(brightest, 0.1), torch.nan)
-    centre = tissue.nanmean(0)
-    return centre, (tissue - centre).square().nanmean(0).sqrt().maximum(1e-6 * centre.abs() + 1e-30)
+    is_tissue = values >= darkest.lerp(brightest, 0.1)
+    weights, values = is_tissue.to(values.dtype) / is_tissue.sum(0), values.nan_to_num(0.0).minimum(brightest)
+    centre = (weights * values).sum(0)
+    return centre, (weights.sqrt() * (values - centre)).norm(dim=0).maximum(1e-6 * centre.abs() + 1e-30)

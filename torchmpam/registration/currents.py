@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmpam.geometry.pairwise import kernel_sum
+from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.resampling import filter_axes, gaussian_matrix
 from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, single, unbatched
 from torchmpam.geometry.volume import Volume, world_grid
@@ -78,6 +79,7 @@ class GriddedCurrents:
         return cells.scatter_add(1, index.flatten().expand(3, -1), values).view(3, *self.shape)
 
 
+@full_precision()
 def register_currents(source: AnyMesh, target: AnyMesh, config: CurrentsConfig | None = None) -> Surface:
     """Deform a roughly aligned source onto a target of any topology, coarse to fine.
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmpam.geometry.pairwise import kernel_sum
+from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.transforms import fit_transform, homogeneous, transform_points
 
 
@@ -31,6 +32,7 @@ def match_centres(source: Tensor, target: Tensor, scale: Tensor | None = None) -
 
 
 @torch.no_grad()
+@full_precision()
 def gmm_rigid(
     source: Tensor,
     target: Tensor,

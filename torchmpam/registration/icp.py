@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchmpam.errors import InputError
 from torchmpam.geometry.pairwise import nearest, soft_matches
+from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import TransformKind, fit_transform, transform_points
 from torchmpam.registration.gmm import Alignment, match_centres, spread_of
@@ -21,6 +22,7 @@ _MOMENTUM = 0.8
 
 
 @torch.no_grad()
+@full_precision()
 def em_icp(
     source: Tensor,
     target: Tensor,

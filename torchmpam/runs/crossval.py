@@ -20,6 +20,7 @@ from torchmpam.progress import ForEach, silently
 from torchmpam.runs import default_device
 from torchmpam.runs.comparison import OUTPUTS, Outcome, write_comparison
 from torchmpam.runs.jobs import TrainingJob
+from torchmpam.runs.records import share_of
 from torchmpam.runs.training import fit
 from torchmpam.training import ScanDataModule
 
@@ -53,14 +54,13 @@ def cross_validate(run: CrossValidation, for_each: ForEach = silently) -> list[O
         raise InputError(
             f"{len(data.cases)} case(s) cannot make {count} fold(s); use from 2 folds to one for each case"
         )
-    if not 1 <= run.shard[0] <= run.shard[1]:
-        raise InputError(f"a shard is I/N with I from 1 to N, got {run.shard[0]}/{run.shard[1]}")
+    tasks = {run.out / "work" / name / f"fold-{k}.json": (name, k) for name in run.jobs for k in range(count)}
+    own = share_of(list(tasks.items()), run.shard)
     data.check(for_each)
     folds = [data.cases[index::count] for index in range(count)]
     _begin(run, data, folds)
 
-    tasks = {run.out / "work" / name / f"fold-{k}.json": (name, k) for name in run.jobs for k in range(count)}
-    for path, (name, index) in list(tasks.items())[run.shard[0] - 1 :: run.shard[1]]:
+    for path, (name, index) in own:
         if not path.exists():
             outcomes = _run_fold(run, name, index, data, folds[index], path.with_suffix(""), for_each)
             write_text(path, json.dumps(outcomes))

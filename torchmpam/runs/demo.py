@@ -7,8 +7,9 @@ from torchmpam.io.files import write_text
 from torchmpam.metrics import Scores
 from torchmpam.progress import ForEach, silently
 from torchmpam.runs.evaluation import evaluate, pair_cases
+from torchmpam.runs.inputs import SegmentingJob
 from torchmpam.runs.jobs import TrainingJob
-from torchmpam.runs.segmenting import SegmentingJob, segment_scans
+from torchmpam.runs.segmenting import segment_scans
 from torchmpam.runs.synthetic import write_synthetic_dataset
 from torchmpam.runs.training import train
 from torchmpam.training import AtlasConfig, DataConfig, TuningConfig

@@ -1,157 +1,109 @@
-"""Segmenting scans on disk into a folder of masks, meshes, results and a report."""
+"""Segmenting scans on disk, or refining their predictions, into a folder of masks, meshes, results and a report."""
 
-import json
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torchmpam.atlas import Atlas, Segmentation
 from torchmpam.errors import InputError
-from torchmpam.geometry.volume import Volume
-from torchmpam.io import Organ, read_mask, read_volume, write_surface, write_volume
-from torchmpam.io.datasets import declared_in
-from torchmpam.io.files import check_outputs, naming, reading, write_text
-from torchmpam.io.folders import find_cases
-from torchmpam.io.labels import Role
+from torchmpam.io import write_surface, write_volume
+from torchmpam.io.files import check_outputs, naming
 from torchmpam.metrics import score
 from torchmpam.progress import ForEach, silently
+from torchmpam.runs import default_device
+from torchmpam.runs.inputs import InputFiles, Inputs, SegmentingJob
 from torchmpam.runs.organs import label_map, label_values, load_atlases
-from torchmpam.runs.report import CaseCard, write_report
+from torchmpam.runs.records import Ledger, Record, error_record, joint_record, organ_record
+from torchmpam.runs.report import CaseCard
 
-Record = dict[str, Any]
+_GPU_BATCH = 8
+_CASE_ERRORS = (InputError, RuntimeError, MemoryError)
 
-_WORST_FIRST = ("error", "not_found", "doubtful", "ok")
-
-
-@dataclass(frozen=True)
-class SegmentingJob:
-    """Scans to segment, and where the results go."""
-
-    atlas: Path
-    """An atlas, or a folder of them for one label map of several organs."""
-    scans: Sequence[Path]
-    """Files, DICOM folders, or folders of those."""
-    out: Path
-    start: Path | None = None
-    """A rough mask to start from, or a folder of them by case name."""
-    references: Path | None = None
-    """Likewise, true labels, to be drawn in the report and scored."""
-    labels: Sequence[str] = ()
-    """Which labels of those masks are the organ."""
-    mesh_format: str = "ply"
-    orientation: str | None = None
-    overwrite: bool = False
+Results = dict[str, Segmentation]
 
 
 def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> dict[str, Record]:
     """Segment each scan, and return this run's entries of ``results.json``. A bad scan is one of them."""
     atlases = load_atlases(job.atlas)
-    if len(atlases) > 1 and job.start:
-        raise InputError(f"{job.atlas}: holds several atlases, but a start is for one organ; give one atlas")
-    run = _Run(job, atlases, find_cases(job.scans, next(iter(atlases.values())).channels))
-    names, cards, records = list(run.cases), [], {}
-    with ThreadPoolExecutor(1) as reader:
-        pending = {0: reader.submit(run.read, names[0])}
+    if len(atlases) > 1 and (job.start or job.predictions or job.points):
+        raise InputError(f"{job.atlas}: holds several atlases, but masks and points are for one organ; give one atlas")
+    if job.batch is not None and job.batch < 1:
+        raise InputError(f"a batch must have one scan or more, got {job.batch}")
+    run, size = _Run(job, atlases), job.batch or (1 if default_device() == "cpu" else _GPU_BATCH)
+    names = run.ledger.names
+    batches = [names[first : first + size] for first in range(0, len(names), size)]
+    with ThreadPoolExecutor(size) as reader:
+
+        def read(index: int) -> dict[str, Future[Inputs]]:
+            return {name: reader.submit(run.files.read, name) for batch in batches[index : index + 1] for name in batch}
+
+        pending = [read(0)]
 
         def work(index: int) -> None:
-            if index + 1 < len(names):
-                pending[index + 1] = reader.submit(run.read, names[index + 1])
-            card = run.process(names[index], pending.pop(index))
-            cards.append(card)
-            records[card.name] = card.record
+            pending.append(read(index + 1))
+            run.process(pending.pop(0))
 
-        for_each(work, range(len(names)), "Segmenting")
-    cards.sort(key=lambda card: (_WORST_FIRST.index(card.record["status"]), card.record["confidence"]))
-    write_report(job.out / "report.html", cards)
-    return records
+        for_each(work, range(len(batches)), "Refining" if job.predictions else "Segmenting")
+    run.ledger.close()
+    return {card.name: card.record for card in run.ledger.cards}
 
 
 class _Run:
-    def __init__(self, job: SegmentingJob, atlases: Mapping[str, Atlas], cases: Mapping[str, tuple[Path, ...]]) -> None:
-        self.job, self.atlases, self.cases = job, atlases, cases
+    def __init__(self, job: SegmentingJob, atlases: Mapping[str, Atlas]) -> None:
+        self.job, self.atlases, self.files = job, atlases, InputFiles(job, next(iter(atlases.values())).channels)
         self.values = label_values(atlases) if job.atlas.is_dir() else dict.fromkeys(atlases, 1)
-        self.starts, self.references = self._companions(job.start), self._companions(job.references)
-        self.results_path = job.out / "results.json"
-        outputs = [path for name in cases for path in (self._mask_path(name), *self._mesh_paths(name).values())]
-        inputs = [job.atlas, *self.starts.values(), *self.references.values()]
-        inputs += [path for paths in cases.values() for path in paths]
-        check_outputs([*outputs, self.results_path, job.out / "report.html"], inputs, job.overwrite)
-        self.records: dict[str, Record] = {}
-        if self.results_path.exists():  # Other cases' masks stay in the folder, so their entries stay too.
-            with reading(self.results_path, "earlier results"):
-                self.records = dict(json.loads(self.results_path.read_bytes()))
+        self.ledger = ledger = Ledger(job.out, list(self.files.scans), job.shard)
+        outputs = [path for name in ledger.names for path in (self._mask_path(name), *self._mesh_paths(name).values())]
+        check_outputs([*outputs, ledger.results, ledger.report], self.files.paths(), job.overwrite)
+        ledger.open()
 
-    def read(self, name: str) -> tuple[Volume, Volume | None, Volume | None]:
-        """A case's scan, start and reference."""
-        scan = read_volume(self.cases[name], self.job.orientation, dtype=None)
+    def process(self, batch: Mapping[str, Future[Inputs]]) -> None:
+        """Fit and write a batch. A failure to write ends the run, with all earlier results whole."""
+        outcome = self._outcome(batch)
+        if isinstance(outcome, str):
+            for name, inputs in batch.items():
+                if len(batch) > 1:  # One at a time, the others are spared.
+                    self.process({name: inputs})
+                else:
+                    self._mask_path(name).unlink(missing_ok=True)
+                    self._finish(CaseCard(name, error_record(outcome)), {})
+            return
+        for (name, inputs), results in zip(batch.items(), outcome[0], strict=True):
+            self._write(name, inputs.result(), results, outcome[1] / len(batch))
 
-        def mask(files: Mapping[str, Path], role: Role) -> Volume | None:
-            if name not in files:
-                return None
-            organ = Organ(self.job.labels, declared_in(files[name].absolute().parent.parent).names)
-            return read_mask(files[name], organ, scan, self.job.orientation, role)
-
-        start = mask(self.starts, "start")
-        if self.job.start and (start is None or not start.data.any()):
-            raise InputError(f"{self.starts.get(name, self.job.start)}: has no start that lies in {name}; add one")
-        return scan, start, mask(self.references, "reference")
-
-    def process(self, name: str, inputs: Future[tuple[Volume, Volume | None, Volume | None]]) -> CaseCard:
-        """Segment and write one case. A failure to write ends the run, with all earlier results whole."""
-        results: dict[str, Segmentation] = {}
+    def _outcome(self, batch: Mapping[str, Future[Inputs]]) -> tuple[list[Results], float] | str:
+        """Each case's results and the seconds that all took, or else what went wrong."""
+        path = self.files.scans[next(iter(batch))][0]
         try:
-            scan, start, reference = inputs.result()
-            began = time.perf_counter()
-            with naming(self.cases[name][0]):
-                results = {organ: atlas.segment(scan, start) for organ, atlas in self.atlases.items()}
-        except (InputError, RuntimeError, MemoryError) as error:
-            message = str(error) if isinstance(error, InputError) else f"{self.cases[name][0]}: {error!r}"
-            card = CaseCard(
-                name, {"status": "error", "confidence": 0.0, "truncated": False, "volume_ml": 0.0, "error": message}
-            )
-            self._mask_path(name).unlink(missing_ok=True)
-        else:
+            cases, began = [inputs.result() for inputs in batch.values()], time.perf_counter()
+            with naming(path):
+                found = [_fit(atlas, cases) for atlas in self.atlases.values()]
+        except _CASE_ERRORS as error:
+            return str(error) if isinstance(error, InputError) else f"{path}: {error!r}"
+        results = [dict(zip(self.atlases, each, strict=True)) for each in zip(*found, strict=True)]
+        return results, time.perf_counter() - began
+
+    def _write(self, name: str, inputs: Inputs, results: Results, seconds: float) -> None:
+        if self.job.atlas.is_dir():
             labels = label_map({self.values[organ]: result for organ, result in results.items()})
-            record = self._record(results, labels) | {"seconds": round(time.perf_counter() - began, 2)}
-            if reference is not None and reference.data.any():
-                record["dice"] = round(score(labels, reference).dice, 4)
-            write_volume(labels, self._mask_path(name), like=self.cases[name][0])
-            card = CaseCard.drawn(name, record, scan, list(results.values()), reference)
-        for organ, path in self._mesh_paths(name).items():
+            record = joint_record(results, self.values, labels)
+        else:
+            (result,) = results.values()
+            labels, record = result.mask, organ_record(result)
+        record["seconds"] = round(seconds, 2)
+        if inputs.reference is not None and inputs.reference.data.any():
+            record["dice"] = round(score(labels, inputs.reference).dice, 4)
+        write_volume(labels, self._mask_path(name), like=self.files.scans[name][0])
+        self._finish(CaseCard.drawn(name, record, inputs.scan, list(results.values()), inputs.reference), results)
+
+    def _finish(self, card: CaseCard, results: Results) -> None:
+        for organ, path in self._mesh_paths(card.name).items():
             if organ in results and results[organ].surface is not None:
                 write_surface(results[organ].surface, path)
             else:
                 path.unlink(missing_ok=True)
-        self.records[name] = card.record
-        write_text(self.results_path, json.dumps(self.records, indent=2) + "\n")
-        return card
-
-    def _record(self, results: Mapping[str, Segmentation], labels: Volume) -> Record:
-        organs: dict[str, Record] = {
-            organ: {
-                "status": result.status,
-                "confidence": round(result.confidence, 4),
-                "truncated": result.truncated,
-                "volume_ml": round(labels.with_data(labels.data == self.values[organ]).millilitres(), 3),
-            }
-            for organ, result in results.items()
-        }
-        worst = min(organs.values(), key=lambda record: record["confidence"])
-        if not self.job.atlas.is_dir():
-            return worst
-        return worst | {
-            "truncated": any(record["truncated"] for record in organs.values()),
-            "volume_ml": round(sum(record["volume_ml"] for record in organs.values()), 3),
-            "organs": {organ: record | {"label": self.values[organ]} for organ, record in organs.items()},
-        }
-
-    def _companions(self, path: Path | None) -> dict[str, Path]:
-        """Each case's mask. One file serves one scan, whatever their names."""
-        masks = {name: files[0] for name, files in find_cases([path], meshes=True).items()} if path else {}
-        return dict.fromkeys(self.cases, path) if path and path.is_file() and len(self.cases) == 1 else masks
+        self.ledger.add(card)
 
     def _mask_path(self, name: str) -> Path:
         return self.job.out / f"{name}.nii.gz"
@@ -159,3 +111,9 @@ class _Run:
     def _mesh_paths(self, name: str) -> dict[str, Path]:
         stems = {organ: f"{name}.{organ}" if self.job.atlas.is_dir() else name for organ in self.atlases}
         return {organ: self.job.out / "meshes" / f"{stem}.{self.job.mesh_format}" for organ, stem in stems.items()}
+
+
+def _fit(atlas: Atlas, cases: Sequence[Inputs]) -> list[Segmentation]:
+    refined = [atlas.refine(case.scan, case.prediction) for case in cases if case.prediction is not None]
+    scans, starts, _, points, _ = zip(*cases, strict=True)
+    return refined or atlas.segment_batch(scans, starts, points=points)

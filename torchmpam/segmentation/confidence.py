@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.volume import Field
 from torchmpam.priors.appearance.context import ContextModel
 from torchmpam.priors.appearance.evidence import Evidence
 from torchmpam.priors.appearance.prior import View
@@ -33,17 +33,23 @@ class Signs(NamedTuple):
     """How well the context model agrees on which part of the organ each vertex is."""
 
     @classmethod
-    def of(cls, surface: Surface, view: View, context: ContextModel, levels: Sequence[Volume]) -> Signs:
-        """Weigh a surface that has the reference's topology; ``levels`` is the context model's pyramid."""
-        evidence = view.evidence(surface, len(view.levels) // 2, _WITNESSES)
-        said, reference = context.survey(levels, evidence.origins), view.prior.reference
+    def of(cls, surface: Surface, view: View, context: ContextModel, levels: Sequence[Field]) -> list[Signs]:
+        """Weigh each surface of a batch with the reference's topology; ``levels`` is the context model's pyramid."""
+        points, reference = surface.vertices[..., :_WITNESSES, :], view.prior.reference
+        said = context.survey(levels, points)
         errors = (said.position - reference.vertices[:_WITNESSES] / reference.radius()).norm(dim=-1)
         agreement = said.near.sigmoid() / (1 + (errors / 0.5).square())
-        return cls(*(_visible_mean(values, evidence.visible) for values in (evidence.support(1.0), agreement)))
+        means = boundary_sign(surface, view), _visible_mean(agreement, view.levels[0].contains(points))
+        return [cls(*pair) for pair in torch.stack(means, -1).view(-1, 2).tolist()]
 
     def over(self, typical: Signs) -> Signs:
         """As shares of the training scans' signs, which is what the verdicts below are made from."""
         return Signs(self.boundary / max(typical.boundary, 1e-3), self.context / max(typical.context, 1e-3))
+
+    @property
+    def merit(self) -> float:
+        """For choosing among places in one scan, where context is a fair judge."""
+        return self.boundary * self.context**0.5
 
     @property
     def strength(self) -> float:
@@ -68,8 +74,14 @@ class Signs(NamedTuple):
         return cls(*map(median, zip(*signs, strict=True)))
 
 
+def boundary_sign(surface: Surface, view: View, count: int = _WITNESSES) -> Tensor:
+    """``(...,)`` :attr:`Signs.boundary`, from the first ``count`` vertices."""
+    evidence = view.evidence(surface, len(view.levels) // 2, count)
+    return _visible_mean(evidence.support(1.0), evidence.visible)
+
+
 def vertex_uncertainty(evidence: Evidence) -> Tensor:
-    """``(V,)`` the root mean square distance in mm from each vertex to where its boundary may be.
+    """``(..., V)`` the root mean square distance in mm from each vertex to where its boundary may be.
 
     It cannot exceed the rays' reach, which is its value outside the scan.
     """
@@ -77,6 +89,6 @@ def vertex_uncertainty(evidence: Evidence) -> Tensor:
     return torch.where(evidence.visible, (evidence.probabilities @ offsets.square()).sqrt(), offsets[-1])
 
 
-def _visible_mean(values: Tensor, visible: Tensor) -> float:
+def _visible_mean(values: Tensor, visible: Tensor) -> Tensor:
     """With less than a third of the surface in view, the rest of that third counts against it."""
-    return float((values * visible).sum() / visible.sum().clamp_min(len(visible) / 3))
+    return (values * visible).sum(-1) / visible.sum(-1).clamp_min(visible.shape[-1] / 3)

@@ -45,7 +45,7 @@ class EvolutionConfig(Settings):
 def evolve(
     model: ShapeModel, pose: Tensor, cost: Callable[[Tensor, Tensor], Tensor], config: EvolutionConfig
 ) -> Surface:
-    """Improve on the mean shape in a ``(4, 4)`` pose.
+    """Improve on the mean shape in each of ``(..., 4, 4)`` poses.
 
     Each generation mutates one parent, and the next parent is a mean of the offspring that favours the fit ones. That
     is smooth in the scan's intensities, as picking the single fittest is not, and the mutations are seeded.
@@ -53,7 +53,7 @@ def evolve(
     Args:
         model: The shapes.
         pose: Where to begin.
-        cost: Takes ``(B, N, 3)`` first vertices of a population and their normals, and gives ``(B,)`` costs.
+        cost: Takes ``(..., P, N, 3)`` first vertices of a population and their normals, and gives ``(..., P)`` costs.
         config: The settings.
     """
     modes, count = min(config.modes, len(model.modes)), config.vertices
@@ -62,18 +62,17 @@ def evolve(
     mutations = (torch.randn(half, generator=torch.Generator().manual_seed(0)) * torch.tensor(spreads)).to(pose)
 
     def placement(genes: Tensor) -> Tensor:
-        return pose @ homogeneous(rotation_matrix(genes[..., 3:6]) * genes[..., 6, None, None].exp(), genes[..., :3])
+        linear = rotation_matrix(genes[..., 3:6]) * genes[..., 6, None, None].exp()
+        return pose[..., None, :, :] @ homogeneous(linear, genes[..., :3])
 
-    parent = pose.new_zeros(len(spreads))
+    parent = pose.new_zeros(*pose.shape[:-2], 1, len(spreads))
     moves = (model.modes[:modes, :count] * model.spreads[:modes, None, None]).flatten(1)
     for generation, mutation in enumerate(mutations):
         genes = parent + torch.cat([mutation, -mutation]) * config.cooling**generation
         poses = placement(genes)
-        points = transform_points(poses, model.mean[:count] + (genes[:, 7:] @ moves).unflatten(1, (-1, 3)))
+        points = transform_points(poses, model.mean[:count] + (genes[..., 7:] @ moves).unflatten(-1, (-1, 3)))
         # A mutation hardly changes the normals in the model's frame, so the parent's serve all.
-        normals = F.normalize(
-            model(parent[7:]).normals()[:count] @ torch.linalg.inv_ex(poses[:, :3, :3]).inverse, dim=-1
-        )
-        costs = cost(points, normals)
-        parent = (-2 * (costs - costs.mean()) / (costs.std() + 1e-9)).softmax(0) @ genes
-    return model(parent[7:], placement(parent))
+        normals = model(parent[..., 7:]).normals()[..., :count, :] @ torch.linalg.inv_ex(poses[..., :3, :3]).inverse
+        costs = cost(points, F.normalize(normals, dim=-1))[..., None, :]
+        parent = (-2 * costs / (costs.std(-1, keepdim=True) + 1e-9)).softmax(-1) @ genes
+    return model(parent[..., 0, 7:], placement(parent)[..., 0, :, :])

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from torchmpam.geometry.surface import Surface
-from torchmpam.priors.appearance.prior import AppearancePrior
+from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.priors.shape.deformations import ModelDeformation, NormalDeformation
 from torchmpam.priors.shape.forces import ForceConfig, MatchedDeformation, SimplexDeformation
 from torchmpam.priors.shape.model import ShapeModel
@@ -30,6 +30,7 @@ class Stage(Settings):
         moves: ``model`` keeps to the shape model, and ``free`` leaves it smoothly. The others are as published:
             ``simplex`` has shape memory, ``matched`` is drawn to the SSM through correspondence probabilities, and
             ``asm`` does not search, but replaces the surface by the SSM matched to it.
+        reach: How far each way they look, in samples; by default as far as the appearance prior was trained to.
     """
 
     scale: int
@@ -38,6 +39,7 @@ class Stage(Settings):
     last_width: float | None = None
     vertices: int | None = None
     moves: Literal["model", "free", "simplex", "matched", "asm"] = "model"
+    reach: int | None = None
 
     may_be_zero = ("scale",)
 
@@ -69,11 +71,11 @@ class SegmentationConfig(Settings):
     evolution: EvolutionConfig = field(default_factory=EvolutionConfig)
     stages: tuple[Stage, ...] = (
         Stage(0, 6, 4.0, 1.5, vertices=600),
-        Stage(1, 4, 3.0, 1.2, vertices=1200),
-        Stage(2, 2, 2.5, 1.2, vertices=2000),
+        Stage(1, 3, 3.0, 1.2, vertices=1200),
+        Stage(2, 2, 2.5, 1.2, vertices=1500),
         Stage(2, 2, 2.5, 1.5, moves="free"),
-        Stage(2, 2, 1.5, 1.0, moves="free"),
-        Stage(2, 1, 1.0, moves="free"),
+        Stage(2, 1, 1.5, moves="free", reach=4),
+        Stage(2, 1, 1.0, moves="free", reach=3),
     )
     spring: float = 0.005
     tension: float = 0.2
@@ -86,19 +88,19 @@ def run_stages(
     surface: Surface,
     stages: Sequence[Stage],
     shape: ShapeModel,
-    appearance: AppearancePrior,
+    sampling: Sampling,
     terms: Sequence[BoundTerm],
     config: SegmentationConfig,
 ) -> Iterator[Surface]:
-    """Yield the surface after each search of each stage."""
-    count, sampling = len(surface.vertices), appearance.sampling
+    """Yield the surfaces after each search of each stage."""
+    count = surface.vertices.shape[-2]
     for stage in stages:
         if stage.moves == "asm":
             surface = MatchedDeformation(shape, surface, config.forces).match(surface.vertices, stage.steps)
             yield surface
             continue
         scale = min(stage.scale, len(sampling.steps) - 1)
-        searches = [Search(scale, min(stage.vertices or count, count), width) for width in stage.widths()]
+        searches = [Search(scale, min(stage.vertices or count, count), width, stage.reach) for width in stage.widths()]
         pull = sampling.config.weight / count / sampling.steps[scale] ** 2
         deformation = _deformation(stage, shape, surface, pull, config)
         for surface in minimise(deformation, terms, searches):

@@ -1,4 +1,4 @@
-"""Finding the organ in a whole scan, by votes from context."""
+"""Finding the organ in a whole scan: by votes from context, by its boundary, or by a rough mask."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,9 +7,11 @@ from torch import Tensor
 
 from torchmpam.errors import InputError
 from torchmpam.geometry.pairwise import kernel_sum
+from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import fit_transform, homogeneous, transform_points
 from torchmpam.geometry.volume import Volume, world_grid
-from torchmpam.priors.appearance.context import ContextModel, Whereabouts
+from torchmpam.geometry.voxelising import surface_to_mask
+from torchmpam.priors.appearance.context import NEAR, ContextModel, Whereabouts
 from torchmpam.priors.appearance.prior import AppearancePrior
 from torchmpam.priors.intensity import Scan, interior_points
 
@@ -17,7 +19,8 @@ from torchmpam.priors.intensity import Scan, interior_points
 _VOTER_SPACING, _VOTE_WIDTH, _CANDIDATES_APART = 0.5, 0.3, 1.2
 _SWEEP_SPACING = 0.35
 _SWEEP_STEPS, _SWEEP_VERTICES = 5, 48
-_MOST_VOTERS = 1000
+_MOST_VOTERS, _OVERLAP_POINTS = 1000, 150
+_OVERLAP_SPACINGS = 0.6, 0.25, 0.1
 # Enough to search a whole body for an organ of 3 ml.
 _MOST_POINTS = 5_000_000
 _MOST_STRETCH = 1.2
@@ -25,8 +28,10 @@ _MOST_STRETCH = 1.2
 _LEAST_ERROR = 0.05
 
 
-def voted_poses(context: ContextModel, levels: Sequence[Volume], radius: float) -> Iterator[Tensor]:
-    """The likeliest ``(4, 4)`` poses of the reference in a whole scan, best first.
+def voted_poses(
+    context: ContextModel, levels: Sequence[Volume], radius: float, near: Tensor | None = None
+) -> Iterator[Tensor]:
+    """The likeliest ``(4, 4)`` poses of the reference in a whole scan, or ``near`` a point of the organ, best first.
 
     Points all over the scan say where they lie relative to the organ, and so vote for its centre. Around each peak of
     the votes, a denser set of points then gives a whole affine pose.
@@ -40,6 +45,9 @@ def voted_poses(context: ContextModel, levels: Sequence[Volume], radius: float) 
     weights, voters = (_trust(said) * levels[0].contains(points)).topk(min(_MOST_VOTERS, len(points)))
     votes = (points - radius * said.position)[voters]
     density = kernel_sum(votes, votes, weights[:, None], _VOTE_WIDTH * radius)[:, 0]
+    if near is not None:  # With no vote in reach, the point itself is the centre.
+        density = density * ((votes - near).norm(dim=1) < NEAR * radius)
+        votes, density = torch.cat([near[None], votes]), torch.cat([torch.zeros_like(near[:1]), density])
     return (_pose_at(context, levels, centre, radius) for centre in _peaks(votes, density, _CANDIDATES_APART * radius))
 
 
@@ -63,6 +71,27 @@ def swept_poses(appearance: AppearancePrior, scan: Scan, centre: Tensor) -> Iter
     return (homogeneous(upright, best) for best in _peaks(centres, (-costs).exp(), 2.1 * _SWEEP_SPACING * radius))
 
 
+def overlapping_pose(reference: Surface, mask: Volume) -> Tensor:
+    """The upright ``(4, 4)`` pose that best overlaps a mask, which may have strays, or show part of the organ."""
+    like, radius = reference.vertices, float(reference.radius())
+    voxels = mask.data.nonzero()
+    marked = transform_points(mask.affine.to(like), _some(voxels).to(like))
+    organ = surface_to_mask(reference, world_grid(like, radius / 5, radius / 4)).to(like.dtype)
+    line = torch.arange(-2, 3).to(like)
+    shifts, middle = torch.cartesian_prod(line, line, line), marked.median(0).values
+    volume, inner, centre = len(voxels) * mask.voxel_volume, _some(organ.points()[organ.data > 0]), middle
+    for spacing in _OVERLAP_SPACINGS:
+        centres = centre + shifts * spacing * radius
+        shared = volume * organ.sample(marked - centres[:, None]).mean(1)
+        in_view = reference.volume() * mask.contains(centres[:, None] + inner).to(like).mean(1)
+        centre = centres[(2 * shared / (volume + in_view) - 0.05 * (centres - middle).norm(dim=1) / radius).argmax()]
+    return homogeneous(torch.eye(3).to(like), centre)
+
+
+def _some(points: Tensor) -> Tensor:
+    return points[torch.linspace(0, len(points) - 1, _OVERLAP_POINTS, dtype=torch.float64, device=points.device).long()]
+
+
 def _peaks(points: Tensor, heights: Tensor, apart: float) -> Iterator[Tensor]:
     """The highest of ``(N, 3)`` points, then the highest that is not near it, and so on without end."""
     while True:
@@ -80,12 +109,13 @@ def _pose_at(context: ContextModel, levels: Sequence[Volume], centre: Tensor, ra
     points = centre + torch.cartesian_prod(line, line, line)
     said = context.survey(levels, points)
     positions, trust = radius * said.position, _trust(said) * levels[0].contains(points) + 1e-9
-    placed = centre + positions
+    # These small decompositions would each make a GPU wait, so they run on the CPU.
+    placed, positions, points, trust = (each.cpu() for each in (centre + positions, positions, points, trust))
     for _ in range(5):
         weights = trust / (1 + ((placed - points).norm(dim=1) / (_VOTE_WIDTH * radius)).square()).square()
         pose = _bounded_affine(positions, points, weights)
         placed = transform_points(pose, positions)
-    return pose
+    return pose.to(centre)
 
 
 def _bounded_affine(source: Tensor, target: Tensor, weights: Tensor) -> Tensor:

@@ -1,4 +1,6 @@
-"""The whole search in one scan: candidate places, the evolutionary search, the minimiser, and the verdict."""
+"""The whole search in a batch of scans: candidate places, the evolutionary search, the minimiser, and the verdict."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,20 +8,47 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchmpam.geometry.intersections import untangle
-from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.surface import Surface, stacked, unbatched
+from torchmpam.geometry.volume import Volume, stacked_levels
 from torchmpam.priors.appearance.context import ContextModel
 from torchmpam.priors.appearance.prior import AppearancePrior, View
 from torchmpam.priors.intensity import Scan
 from torchmpam.priors.shape.model import ShapeModel
-from torchmpam.priors.terms import BoundTerm, EnergyTerm
+from torchmpam.priors.terms import BoundTerm, EnergyTerm, side_by_side
 from torchmpam.segmentation.confidence import Signs, vertex_uncertainty
 from torchmpam.segmentation.evolution import evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
 from torchmpam.segmentation.localisation import swept_poses, voted_poses
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A scan, and what else is known of the organ in it."""
+
+    scan: Scan
+    context_spacings: Sequence[float]
+    terms: Sequence[EnergyTerm] = ()
+    near: Tensor | None = None
+    """``(3,)`` a point in or on the organ."""
+
+    @cached_property
+    def context_levels(self) -> list[Volume]:
+        return self.scan.pyramid(self.context_spacings)
+
+
+class Attempt(NamedTuple):
+    """A fit under way in one scan."""
+
+    subject: Subject
+    path: list[Surface]
+    levels: Sequence[Volume]
+    """The appearance prior's pyramid around it."""
+    terms: Sequence[BoundTerm]
+    """The subject's own."""
 
 
 class Fit(NamedTuple):
@@ -27,68 +56,102 @@ class Fit(NamedTuple):
 
     surface: Surface
     signs: Signs
+    """As shares of the training scans'."""
     uncertainty: Tensor
 
 
-class _Attempt(NamedTuple):
-    path: list[Surface]
-    view: View
-    terms: list[BoundTerm]
-
-
-@dataclass
+@dataclass(frozen=True)
 class Segmenter:
-    """The priors at work on one scan."""
+    """The priors at work. Each method takes a list with an item for each scan, and runs them as one batch."""
 
-    scan: Scan
     shape: ShapeModel
     appearance: AppearancePrior
     context: ContextModel
-    extra_terms: Sequence[EnergyTerm]
     config: SegmentationConfig
     typical: Signs
     """The training scans' signs."""
 
-    @cached_property
-    def context_levels(self) -> list[Volume]:
-        return self.scan.pyramid(self.context.spacings)
+    def subject(self, scan: Scan, terms: Sequence[EnergyTerm] = (), near: Tensor | None = None) -> Subject:
+        return Subject(scan, self.context.spacings, terms, near)
 
-    def fit(self, start: Surface | None = None) -> Fit:
-        """Fit from a surface with the reference's topology, or else from the best place in the whole scan."""
-        best = self._attempt(start) if start else self._best_attempt()
-        path = [*best.path, *self._run(best.path[-1], self.config.stages[1:], best.terms)]
-        surface = untangle(path)
-        uncertainty = vertex_uncertainty(best.view.evidence(surface, len(best.view.levels) - 1))
-        return Fit(surface, self.signs(surface, best.view), uncertainty)
+    def placed(self, subjects: Sequence[Subject], starts: Sequence[Surface]) -> list[Attempt]:
+        """Attempts at surfaces that have the reference's topology."""
+        return [
+            Attempt(
+                subject,
+                [start],
+                self.appearance.sampling.pyramid(subject.scan, start),
+                [term.bind(subject.scan, start) for term in subject.terms],
+            )
+            for subject, start in zip(subjects, starts, strict=True)
+        ]
 
-    def signs(self, surface: Surface, view: View) -> Signs:
-        return Signs.of(surface, view, self.context, self.context_levels)
+    def begin(self, subjects: Sequence[Subject], starts: Sequence[Surface]) -> list[Attempt]:
+        """The first stage, from such surfaces."""
+        return self.advance(self.placed(subjects, starts), self.config.stages[:1])
 
-    def _best_attempt(self) -> _Attempt:
-        """Try places until one is convincing, which is usually the first. Within one scan, context is a fair judge."""
-        judged = []
-        for pose in self._candidates():
-            attempt = self._attempt(self.shape.reference.transformed(pose), pose)
-            signs = self.signs(attempt.path[-1], attempt.view).over(self.typical)
-            judged.append((signs.boundary * signs.context**0.5, attempt))
-            if signs.strength >= self.config.convincing:
-                break
-        return max(judged, key=lambda each: each[0])[1]
+    def locate(self, subjects: Sequence[Subject]) -> list[Attempt]:
+        """The first stage, at the best place in each scan.
 
-    def _candidates(self) -> Iterator[Tensor]:
-        voted = voted_poses(self.context, self.context_levels, self.shape.radius)
+        Places are tried until one is convincing, which is usually the first.
+        """
+        pending = {index: self._candidates(subject) for index, subject in enumerate(subjects)}
+        judged: list[list[tuple[float, Attempt]]] = [[] for _ in subjects]
+        while poses := {index: pose for index, rest in pending.items() if (pose := next(rest, None)) is not None}:
+            attempts = self._evolved([subjects[index] for index in poses], torch.stack(list(poses.values())))
+            for index, attempt, signs in zip(poses, attempts, self.signs(attempts), strict=True):
+                judged[index].append((signs.merit, attempt))
+                if signs.strength >= self.config.convincing:
+                    del pending[index]
+        return [max(each, key=lambda pair: pair[0])[1] for each in judged]
+
+    def advance(self, attempts: Sequence[Attempt], stages: Sequence[Stage]) -> list[Attempt]:
+        """The attempts after more stages."""
+        terms: list[BoundTerm] = [self.view(attempts), *side_by_side([attempt.terms for attempt in attempts])]
+        path = run_stages(_latest(attempts), stages, self.shape, self.appearance.sampling, terms, self.config)
+        return _extended(attempts, list(path))
+
+    def finish(self, attempts: Sequence[Attempt]) -> list[Fit]:
+        """The stages after the first, and the verdict."""
+        return self.judge(self.advance(attempts, self.config.stages[1:]))
+
+    def judge(self, attempts: Sequence[Attempt]) -> list[Fit]:
+        """Free the surfaces of self-intersections, and weigh them."""
+        attempts = [attempt._replace(path=[untangle(attempt.path)]) for attempt in attempts]
+        view, surfaces = self.view(attempts), _latest(attempts)
+        uncertainties = vertex_uncertainty(view.evidence(surfaces, len(view.levels) - 1))
+        return list(map(Fit, unbatched(surfaces), self.signs(attempts), uncertainties))
+
+    def signs(self, attempts: Sequence[Attempt]) -> list[Signs]:
+        """As shares of the training scans'."""
+        levels = stacked_levels([attempt.subject.context_levels for attempt in attempts])
+        return [
+            each.over(self.typical) for each in Signs.of(_latest(attempts), self.view(attempts), self.context, levels)
+        ]
+
+    def view(self, attempts: Sequence[Attempt]) -> View:
+        return View(self.appearance, stacked_levels([attempt.levels for attempt in attempts]))
+
+    def _candidates(self, subject: Subject) -> Iterator[Tensor]:
+        voted = voted_poses(self.context, subject.context_levels, self.shape.radius, subject.near)
         yield (first := next(voted))
-        yield from islice(swept_poses(self.appearance, self.scan, first[:3, 3]), self.config.nearby)
+        yield from islice(swept_poses(self.appearance, subject.scan, first[:3, 3]), self.config.nearby)
         yield from islice(voted, self.config.elsewhere)
 
-    def _attempt(self, start: Surface, pose: Tensor | None = None) -> _Attempt:
-        """The first stage, after an evolutionary search if the start is only a guess at the ``pose``."""
-        view = self.appearance.bind(self.scan, start)
-        path = [start]
-        if pose is not None:
-            path.append(evolve(self.shape, pose, self.appearance.fitness(view, start), self.config.evolution))
-        terms: list[BoundTerm] = [view, *(term.bind(self.scan, path[-1]) for term in self.extra_terms)]
-        return _Attempt([*path, *self._run(path[-1], self.config.stages[:1], terms)], view, terms)
+    def _evolved(self, subjects: Sequence[Subject], poses: Tensor) -> list[Attempt]:
+        """The evolutionary search from ``(B, 4, 4)`` guesses, and then the first stage."""
+        starts = self.shape.reference.transformed(poses)
+        attempts = self.placed(subjects, unbatched(starts))
+        fittest = evolve(self.shape, poses, self.appearance.fitness(self.view(attempts), starts), self.config.evolution)
+        return self.advance(_extended(attempts, [fittest]), self.config.stages[:1])
 
-    def _run(self, surface: Surface, stages: Sequence[Stage], terms: Sequence[BoundTerm]) -> Iterator[Surface]:
-        return run_stages(surface, stages, self.shape, self.appearance, terms, self.config)
+
+def _latest(attempts: Sequence[Attempt]) -> Surface:
+    return stacked([attempt.path[-1] for attempt in attempts])
+
+
+def _extended(attempts: Sequence[Attempt], batches: Sequence[Surface]) -> list[Attempt]:
+    return [
+        attempt._replace(path=[*attempt.path, *(batch.with_vertices(batch.vertices[index]) for batch in batches)])
+        for index, attempt in enumerate(attempts)
+    ]

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from torchmpam.atlas import Atlas, Summary
+from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.io import Case
-from torchmpam.io.files import naming
+from torchmpam.io.files import for_all, naming
 from torchmpam.priors import ContextModel, Normalisation, Scan, ShapeModel
 from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.progress import ForEach
@@ -33,6 +34,7 @@ class Builder:
     cache: Cache
     for_each: ForEach
 
+    @full_precision()
     def build(self) -> tuple[Atlas, list[TuningCase]]:
         """An atlas that is ready to tune, and the cases to tune it on."""
         config, device = self.config, self.cache.device
@@ -46,10 +48,9 @@ class Builder:
             return self.cache(register_surface, reference, surface, config.reference).vertices.cpu()
 
         registered = torch.stack(self.for_each(register, surfaces, "Registering the reference")).to(device)
-        if config.shape.correspondences:
-            shape = ShapeModel.learn(reference, list(registered[whole]), config.shape, registered[whole])
-        else:
-            shape = ShapeModel.learn(reference, [surfaces[k].vertices for k in whole], config.shape)
+        known = registered[whole] if config.shape.correspondences else None
+        observations = [surfaces[k].vertices for k in whole] if known is None else list(known)
+        shape = ShapeModel.learn(reference, observations, config.shape, known, self.for_each)
 
         normalisation = Normalisation.pooled([survey.normalisation for survey in surveys])
         sizes = shape.radius, median(survey.voxel for survey in surveys)
@@ -62,6 +63,7 @@ class Builder:
         appearance = build_appearance(sampling, shape.reference, cases, clusters)
         return Atlas(shape, appearance, context, config.segmentation, self._summary(surveys, cases)).to(device), cases
 
+    @full_precision()
     def tuning_cases(
         self, reference: Surface, sampling: Sampling, context: ContextModel, registered: Tensor
     ) -> list[TuningCase]:
@@ -84,7 +86,7 @@ class Builder:
             with naming(case.images[0]):
                 return survey_case(image, mask, by_scan, self.config, self.cache).to("cpu")
 
-        surveys = self.data.for_all(survey, self.for_each, "Meshing and clustering")
+        surveys = for_all(survey, self.data.cases, self.for_each, "Meshing and clustering")
         point_out_odd_cases(surveys, [case.name for case in self.data.cases])
         return [each.to(self.cache.device) for each in surveys]
 

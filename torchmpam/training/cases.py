@@ -34,21 +34,25 @@ class TuningCase:
     """``(C,)`` the organ's own intensity."""
     to_reference: Tensor
     """``(4, 4)`` from the scan to the reference's frame, in organ radii."""
+    from_unit_cube: Tensor
+    """``(4, 4)`` from [0, 1]³ to the whole scan."""
 
     @classmethod
     def prepare(
         cls, scan: Scan, mask: Volume, surface: Surface, reference: Surface, sampling: Sampling, context: ContextModel
     ) -> TuningCase:
-        levels = sampling.pyramid(scan, surface)
+        levels, context_levels = sampling.pyramid(scan, surface), scan.pyramid(context.spacings)
+        extent = torch.tensor([*(size - 1 for size in context_levels[0].shape), 1])
         label = mask.around(surface.vertices, float(surface.radius()) / 5 + float(mask.spacing.max()))
         return cls(
             boundary_levels=levels,
-            context_levels=scan.pyramid(context.spacings),
+            context_levels=context_levels,
             mask=downsample(label, 0.7 * sampling.steps[-1]),
             surface=surface,
             normals=surface.normals(),
             organ=organ_intensity(levels[0], surface),
             to_reference=fit_transform(reference.vertices / reference.radius(), surface.vertices, "affine").inverse(),
+            from_unit_cube=(context_levels[0].affine * extent).to(surface.vertices),
         )
 
     @property

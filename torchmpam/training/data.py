@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
 from pytorch_lightning import LightningDataModule
 
 from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
 from torchmpam.io import Case, Dataset, Organ, read_dataset, read_mask, read_volume
-from torchmpam.io.files import naming
+from torchmpam.io.files import for_all, naming
+from torchmpam.io.labels import check_label
 from torchmpam.priors.intensity import looks_like_ct
-from torchmpam.progress import ForEach, Result
+from torchmpam.progress import ForEach
 from torchmpam.training.config import DataConfig
-from torchmpam.training.survey import check_label
 
 STEPS_AN_EPOCH = 100
 """Tuning draws its rays afresh at every step, so an epoch is only how often a checkpoint is written."""
@@ -26,10 +27,15 @@ class ScanDataModule(LightningDataModule):
     Args:
         config: Where they are, and which labels are the organ.
         dataset: The cases, if they are not to be found from ``config.dataset``.
+        features: Turns each scan into what the atlas is to see instead, such as a network's feature maps, on any grid.
+            Those are normalised by scan, unless ``config.modality`` is CT.
     """
 
-    def __init__(self, config: DataConfig, dataset: Dataset | None = None) -> None:
+    def __init__(
+        self, config: DataConfig, dataset: Dataset | None = None, features: Callable[[Volume], Volume] | None = None
+    ) -> None:
         super().__init__()
+        self.features = features
         if dataset is None:
             if config.dataset is None:
                 raise InputError("no data set is given; set data.dataset")
@@ -47,9 +53,11 @@ class ScanDataModule(LightningDataModule):
         return self.dataset.cases
 
     def read(self, case: Case) -> tuple[Volume, Volume]:
-        """A case's scan, and the organ's mask on its grid."""
+        """A case's scan, or its features, and the organ's mask on the scan's grid."""
         image = read_volume(case.images, self.config.orientation, dtype=None)
-        return image, read_mask(case.label, self.organ, image, self.config.orientation)
+        mask = read_mask(case.label, self.organ, image, self.config.orientation)
+        with torch.no_grad():
+            return self.features(image.to(torch.float32)) if self.features else image, mask
 
     def check(self, for_each: ForEach) -> bool:
         """Read every case, and report all their problems at once.
@@ -66,25 +74,13 @@ class ScanDataModule(LightningDataModule):
                 check_label(mask, case.name)
             return looks_like_ct(image)
 
-        verdicts = self.for_all(is_ct, for_each, "Checking cases")
+        verdicts = for_all(is_ct, self.cases, for_each, "Checking cases")
+        if self.features and not self.config.modality:
+            return True
         declared = [self.config.modality] if self.config.modality else self.dataset.modalities
         if declared:
             return not all(name.casefold().startswith("ct") for name in declared)
         return 2 * sum(verdicts) <= len(verdicts)
-
-    def for_all(self, work: Callable[[Case], Result], for_each: ForEach, description: str) -> list[Result]:
-        """``work`` for each case. A bad case does not stop the rest: the error then has a line for each."""
-
-        def attempt(case: Case) -> Result | InputError:
-            try:
-                return work(case)
-            except InputError as error:
-                return error
-
-        results = for_each(attempt, self.cases, description)
-        if problems := [str(result) for result in results if isinstance(result, InputError)]:
-            raise InputError("\n".join(problems))
-        return [result for result in results if not isinstance(result, InputError)]
 
     def train_dataloader(self) -> range:
         """Only a count: what is drawn follows from the step's number and the rank, so a resumed run repeats exactly."""

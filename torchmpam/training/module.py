@@ -12,9 +12,11 @@ import torch
 from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from torchmpam.atlas import Atlas
 from torchmpam.errors import InputError
+from torchmpam.geometry.precision import full_precision
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.priors import MPAM
 from torchmpam.priors.appearance.prior import View
@@ -82,7 +84,7 @@ class AtlasModule(LightningModule):
         draws = Draws(self.config.seed * 1_000_003 + draw, self.device)
         cases = [self.cases[(draw * tuning.cases + k) % len(self.cases)] for k in range(tuning.cases)]
         augmentation, prior = tuning.augmentation, atlas.appearance_prior
-        with torch.autocast(self.device.type, enabled=False):  # Positions in mm need more digits than half floats have.
+        with full_precision():
             losses = {"context": context_loss(atlas.context, cases, tuning.points, augmentation, draws)}
             if isinstance(prior, MPAM):
                 for scale in range(len(prior.scales)):
@@ -113,12 +115,13 @@ class AtlasModule(LightningModule):
         torch.nn.utils.clip_grad_norm_(self.parameters(), _GRADIENT_LIMIT)
 
     @torch.no_grad()
+    @full_precision()
     def on_train_epoch_end(self) -> None:
         """Calibrate confidence on a few cases, so that each checkpoint holds an atlas that is ready to use."""
         prior, context, cases = self.atlas.appearance_prior, self.atlas.context, self.cases
         self.atlas.summary.signs = Signs.typical(
             [
-                Signs.of(case.surface, View(prior, case.boundary_levels), context, case.context_levels)
+                Signs.of(case.surface, View(prior, case.boundary_levels), context, case.context_levels)[0]
                 for case in cases[:: max(1, len(cases) // 5)]
             ]
         )
@@ -138,11 +141,11 @@ class AtlasModule(LightningModule):
         self.register_buffer("registered", state["registered"])
 
     def _shared(self, work: Callable[[Item], Result], items: Sequence[Item], description: str) -> list[Result]:
-        """A :class:`ForEach` in which each rank does its share, and all get every result."""
+        """A :class:`ForEach` in which each rank does its share, and all get every result, on the CPU."""
         ranks, rank = self.trainer.world_size, self.trainer.global_rank
         own = (silently if rank else self.for_each)(work, items[rank::ranks], description)
         if ranks == 1:
             return own
         shares: list[Any] = [None] * ranks
-        torch.distributed.all_gather_object(shares, own)
+        torch.distributed.all_gather_object(shares, tree_map_only(Tensor, Tensor.cpu, own))
         return [shares[index % ranks][index // ranks] for index in range(len(items))]

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmpam.geometry.profiles import sample_profiles
 from torchmpam.geometry.transforms import rotation_matrix, transform_points
 from torchmpam.priors.appearance.context import NEAR, ContextModel
 from torchmpam.priors.appearance.mpam import MPAM
+from torchmpam.priors.appearance.outline import mask_endings
 from torchmpam.priors.appearance.rays import cast_rays
 from torchmpam.settings import Settings
 from torchmpam.training.cases import TuningCase
@@ -64,8 +64,7 @@ def boundary_loss(
 ) -> Tensor:
     """The cross-entropy of where the label ends, along ``count`` rays a case that start off the surface."""
     layout, step = mpam.sampling.config.rays, mpam.sampling.steps[scale]
-    edges = (torch.arange(2 * layout.reach + 2, device=draws.device) - layout.reach - 0.5) * step
-    rays, inside, vertices, organs = [], [], [], _organs(cases, count)
+    rays, truth, vertices, organs = [], [], [], _organs(cases, count)
     for case in cases:
         vertex = draws.index(len(case.normals), count)
         normals = F.normalize(case.normals[vertex] + config.tilt * draws.normal(count, 3), dim=-1)
@@ -74,16 +73,12 @@ def boundary_loss(
         points = case.surface.vertices[vertex] + away * normals + step * draws.normal(count, 3)
         directions = normals * (config.stretch * draws.normal(count, 1)).exp()
         rays.append(cast_rays(case.boundary_levels[scale], points, directions, step, layout.reach, layout))
-        inside.append(sample_profiles(case.mask, points, directions, edges))
+        truth.append(mask_endings(case.mask, points, directions, step, layout.reach))
         vertices.append(vertex)
-    label = torch.cat(inside)
-    falls, middle = (-label.diff()).clamp_min(0), label[:, layout.reach, None]
-    beyond = (1 - falls.sum(-1, keepdim=True)).clamp_min(0)
-    truth = torch.cat([beyond * (1 - middle), falls, beyond * middle], -1)
     values, organs = _wash_out(torch.cat(rays), organs[:, None, None], config, draws)
     varied = _vary_intensities(values - organs, config, draws)
     predicted = mpam(scale, varied, torch.cat(vertices))
-    return -(F.normalize(truth, p=1, dim=-1) * predicted).sum(-1).mean()
+    return -(torch.cat(truth) * predicted).sum(-1).mean()
 
 
 def context_loss(
@@ -98,7 +93,8 @@ def context_loss(
             warps + config.stretch / 2 * draws.normal(count, 3, 3)
         )
         # A shorter scan repeats its last slice, as sampling beyond any scan does.
-        ends = 8 * context.spacings[-1] * draws.uniform(2, count, 1, 3) * points.new_tensor([3.0, 3.0, 1.0])
+        ends = 8 * context.spacings[-1] * draws.uniform(2, count, 1, 3)
+        ends[..., :2] *= 3
         offsets = (context.constellation.flatten(0, 1) @ warps).maximum(-ends[0]).minimum(ends[1])
         places = (points[:, None] + offsets).chunk(len(case.context_levels), 1)
         readings.append(torch.cat([level.sample(at) for level, at in zip(case.context_levels, places, strict=True)], 1))
@@ -119,12 +115,11 @@ def context_loss(
 
 def _context_points(case: TuningCase, count: int, draws: Draws) -> Tensor:
     """Half close to the boundary, a quarter in the neighbourhood, and a quarter anywhere in the scan."""
-    level, quarter = case.context_levels[0], count // 4
+    quarter = count // 4
     radius = 1 / case.to_reference[:3, :3].norm(dim=0).mean()
     spread = torch.where(torch.arange(count - quarter, device=draws.device) < quarter, 1.5, 0.25)[:, None] * radius
     around = case.surface.vertices[draws.index(len(case.normals), len(spread))] + spread * draws.normal(len(spread), 3)
-    voxels = draws.uniform(quarter, 3) * (around.new_tensor(level.shape) - 1)
-    return torch.cat([around, transform_points(level.affine.to(voxels), voxels)])
+    return torch.cat([around, transform_points(case.from_unit_cube, draws.uniform(quarter, 3))])
 
 
 def _organs(cases: Sequence[TuningCase], count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The first look at the training cases: checks, meshes and clusters, none of which depends on any other case."""
+"""The first look at the training cases: meshes and clusters, which do not depend on any other case."""
 
 import logging
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from torchmpam.errors import InputError
-from torchmpam.geometry.meshing import largest_piece, mask_to_surface
+from torchmpam.geometry.meshing import mask_to_surface, resolved_vertices
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Volume
 from torchmpam.priors.intensity import Normalisation, Scan
@@ -19,10 +18,7 @@ from torchmpam.training.config import AtlasConfig
 
 logger = logging.getLogger(__name__)
 
-# Only a label's largest piece is learned. Shares of the label outside it that are worth a warning, and a refusal:
-_STRAY_WARNING, _STRAY_LIMIT = 0.03, 0.3
 _CUT_SHARE = 0.015
-_LEAST_VOXELS, _LEAST_VERTICES = 50, 500
 # How many times larger, smaller, longer or flatter than the median a case may be before it is pointed out.
 _ODD_VOLUME, _ODD_PROPORTION = 2.5, 1.7
 
@@ -45,24 +41,10 @@ class Survey:
         return replace(self, surface=self.surface.to(device), posteriors=self.posteriors.to(device))
 
 
-def check_label(mask: Volume, name: str) -> None:
-    """Refuse a label that no closed surface can stand for."""
-    if (count := int(mask.data.count_nonzero())) < _LEAST_VOXELS:
-        found = f"has only {count} voxels of" if count else "does not contain"
-        raise InputError(f"{found} the chosen label; check --label, or leave this case out")
-    stray = 1 - largest_piece(mask.trimmed().data.numpy(force=True)).sum() / count
-    if stray > _STRAY_LIMIT:
-        raise InputError(f"is in large pieces ({stray:.0%} is outside the largest); choose one organ with --label")
-    if stray > _STRAY_WARNING:
-        logger.warning("%s: %.0f%% of the label is outside its largest piece, and is left out", name, 100 * stray)
-
-
 def survey_case(image: Volume, mask: Volume, by_scan: bool, config: AtlasConfig, cache: Cache) -> Survey:
     """Mesh a case's label, and cluster the profiles across that mesh."""
     organ = mask.trimmed()
-    # An organ's area is about 7 times its volume to the power of 2/3, and an edge should not be shorter than a voxel.
-    resolved = max(_LEAST_VERTICES, round(6.5 * int(organ.data.count_nonzero()) ** (2 / 3)))
-    surface = cache(mask_to_surface, organ, min(config.reference.vertices, resolved))
+    surface = cache(mask_to_surface, organ, resolved_vertices(organ, config.reference.vertices))
     normalisation, voxel = Normalisation.of_case(image, surface, by_scan), float(image.spacing.min())
     steps, rays = config.appearance.steps(float(surface.radius()), voxel), config.appearance.rays
     step = steps[len(steps) // 2]

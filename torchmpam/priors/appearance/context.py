@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.volume import Field
 from torchmpam.settings import Settings
 
 NEAR = 2.0
@@ -82,10 +82,12 @@ class ContextModel(nn.Module):
         output = self.network(readings.flatten(-2))
         return Whereabouts(output[..., :3], *output[..., 3:].unbind(-1))
 
-    def survey(self, levels: Sequence[Volume], points: Tensor) -> Whereabouts:
-        """Where ``(N, 3)`` points of a scan are, given its pyramid at :attr:`spacings`."""
+    def survey(self, levels: Sequence[Field], points: Tensor) -> Whereabouts:
+        """Where ``(..., N, 3)`` points are, given their scan's pyramid at :attr:`spacings`."""
         answers = []
-        for part in points.split(2048 if points.is_cpu else 2**16):
+        for part in points.split(2048 if points.is_cpu else 2**16, -2):
             places = zip(levels, self.constellation, strict=True)
-            answers.append(self(torch.cat([level.sample(part[:, None] + offsets) for level, offsets in places], 1)))
-        return Whereabouts(*(torch.cat(parts) for parts in zip(*answers, strict=True)))
+            answers.append(
+                self(torch.cat([level.sample(part[..., None, :] + offsets) for level, offsets in places], -2))
+            )
+        return Whereabouts(*(torch.cat(parts, points.ndim - 2) for parts in zip(*answers, strict=True)))

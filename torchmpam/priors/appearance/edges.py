@@ -5,9 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchmpam.geometry.profiles import sample_profiles
 from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.volume import Field, Volume, VolumeBatch
 from torchmpam.priors.appearance.evidence import best_offsets
 from torchmpam.priors.appearance.prior import AppearancePrior, Rays, View
 
@@ -23,33 +22,34 @@ class EdgePrior(AppearancePrior):
     mean: Tensor
     deviation: Tensor
 
-    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int) -> Tensor:
-        step, grey = self.sampling.steps[scale], level.with_data(level.channels[0])
-        offsets = torch.arange(-reach, reach + 1).to(rays.points)
-        places = rays.points[:, None] + step * offsets[:, None] * rays.normals[:, None]
-        values = sample_profiles(grey, rays.points, rays.normals, step * offsets)
+    def probabilities(self, level: Field, scale: int, rays: Rays, reach: int) -> Tensor:
+        step, offsets = self.sampling.steps[scale], torch.arange(-reach, reach + 1).to(rays.points)
+        places = rays.points[..., None, :] + step * offsets[:, None] * rays.normals[..., None, :]
+        values = level.sample(places)[..., 0]
         # The mean from the vertex up to each candidate, without the candidate, which is half way over an edge.
-        inward, outward = values[:, 1 : reach + 1].flip(1).cumsum(1), values[:, reach:-1].cumsum(1)
-        stepped_over = torch.cat([inward.flip(1), values[:, reach, None], outward], 1) / offsets.abs().clamp_min(1)
+        inward, outward = values[..., 1 : reach + 1].flip(-1).cumsum(-1), values[..., reach:-1].cumsum(-1)
+        stepped_over = torch.cat([inward.flip(-1), values[..., reach, None], outward], -1) / offsets.abs().clamp_min(1)
         standardised = (stepped_over - self.mean) / self.deviation
         typical = (-standardised.square() / 2).exp()
         weights = torch.where(offsets < 0, 1 - typical, typical * (standardised > -_DARK))
-        scores = weights * _gradient_magnitude(grey, places, step) / offsets.abs().sqrt()
+        scores = weights * _gradient_magnitude(level, places, step) / offsets.abs().sqrt()
         return best_offsets(scores.masked_fill(offsets == 0, -torch.inf))
 
     def fitness(self, view: View, start: Surface) -> Callable[[Tensor, Tensor], Tensor]:
         """The mean distance from the points to the nearest voxel with a strong gradient."""
-        from scipy.ndimage import distance_transform_edt
-
-        grey = view.levels[0].with_data(view.levels[0].channels[0])
-        strength = _gradient_magnitude(grey, grey.points(), self.sampling.steps[0])
-        weak = strength < strength.flatten().kthvalue(round((1 - _EDGE_SHARE) * strength.numel())).values
-        distances = grey.with_data(torch.from_numpy(distance_transform_edt(weak.cpu(), grey.spacing)).to(strength))
+        level = view.levels[0]
+        distances = level.map(self._edge_distances) if isinstance(level, VolumeBatch) else self._edge_distances(level)
         return lambda points, normals: distances.sample(points).mean(-1)
 
+    def _edge_distances(self, level: Volume) -> Volume:
+        from scipy.ndimage import distance_transform_edt
 
-def _gradient_magnitude(grey: Volume, points: Tensor, step: float) -> Tensor:
+        strength = _gradient_magnitude(level, level.points(), self.sampling.steps[0])
+        weak = strength < strength.flatten().kthvalue(round((1 - _EDGE_SHARE) * strength.numel())).values
+        return level.with_data(torch.from_numpy(distance_transform_edt(weak.cpu(), level.spacing)).to(strength))
+
+
+def _gradient_magnitude(level: Field, points: Tensor, step: float) -> Tensor:
     axes = step * torch.eye(3).to(points)
-    return (grey.sample(points[..., None, :] + axes) - grey.sample(points[..., None, :] - axes)).norm(dim=-1) / (
-        2 * step
-    )
+    differences = level.sample(points[..., None, :] + axes) - level.sample(points[..., None, :] - axes)
+    return differences[..., 0].norm(dim=-1) / (2 * step)

@@ -58,9 +58,9 @@ class Evidence(NamedTuple):
         A surface that sees little boundary is lost, or in a scan unlike the training ones. Its evidence then counts
         for less against the shape prior, or a thin organ could collapse.
         """
-        seen = (self.support(1.5) * self.visible).sum() / self.visible.sum().clamp_min(1)
+        seen = (self.support(1.5) * self.visible).sum(-1) / self.visible.sum(-1).clamp_min(1)
         trust = weight * (seen / _AMPLE_SUPPORT).clamp_max(1).square()
-        support, share = self.support(width), self.visible * (trust / self.origins.shape[-2])
+        support, share = self.support(width), self.visible * (trust[..., None] / self.origins.shape[-2])
         stiffness = share * support / (support + _OUTLIER * width) / (width * self.step) ** 2
         return LocalEnergy(lambda surface: trust * self.mean_cost(width, self.moves(surface)), stiffness)
 
@@ -74,7 +74,7 @@ class Evidence(NamedTuple):
 
 
 def best_offsets(scores: Tensor) -> Tensor:
-    """Certainty of each ray's best ``(N, T)`` score, or of the nearest of equals; all zero if none is finite."""
+    """Certainty of each ray's best ``(..., T)`` score, or of the nearest of equals; all zero if none is finite."""
     middle = scores.shape[-1] // 2
     distances = (torch.arange(scores.shape[-1], device=scores.device) - middle).abs()
     best = scores.amax(-1, keepdim=True)

@@ -2,10 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from torchmpam.clustering.mixture import Gaussians
+
+
+class _PlusSquares(torch.autograd.Function):
+    """``(..., K)`` + Σ ``(..., R, K)``², which autograd would pass over several times; it is most of tuning's work."""
+
+    @staticmethod
+    def forward(ctx: Any, base: Tensor, terms: Tensor) -> Tensor:
+        ctx.save_for_backward(terms)
+        total = base.clone()
+        for term in terms.unbind(-2):
+            total.addcmul_(term, term)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, ctx.saved_tensors[0] * (2 * gradient)[..., None, :]
 
 
 class ProfileModes(nn.Module):
@@ -42,12 +60,11 @@ class ProfileModes(nn.Module):
 
     def mahalanobis(self, profiles: Tensor) -> Tensor:
         """``(..., K)`` squared distances of ``(..., D)`` profiles."""
-        precisions, factors = self.diagonals.square(), self.factors
-        linear = nn.functional.linear
-        distances = linear(profiles, -2 * precisions * self.means, (precisions * self.means.square()).sum(-1))
+        precisions, factors, linear = self.diagonals.square(), self.factors, nn.functional.linear
+        diagonal = linear(profiles, -2 * precisions * self.means, (precisions * self.means.square()).sum(-1))
         projected = linear(profiles, factors.flatten(0, 1), -(factors * self.means).sum(-1).flatten())
-        low_rank = (projected * projected).unflatten(-1, factors.shape[:2]).sum(-2)
-        return distances + linear(profiles * profiles, precisions) + low_rank
+        diagonal = diagonal + linear(profiles * profiles, precisions)
+        return _PlusSquares.apply(diagonal, projected.unflatten(-1, factors.shape[:2]))
 
     def log_weights(self, harmonics: Tensor) -> Tensor:
         """``(N, 3, K)`` at vertices with ``(N, H)`` values of the harmonics."""

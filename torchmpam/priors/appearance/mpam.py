@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.volume import Field
 from torchmpam.priors.appearance.modes import ProfileModes
 from torchmpam.priors.appearance.prior import AppearancePrior, Rays, Sampling
 from torchmpam.priors.appearance.rays import cast_rays, cut_profiles
@@ -36,20 +36,20 @@ class MPAM(AppearancePrior):
         super().__init__(sampling, vertices, faces, harmonics=harmonics)
         self.scales = nn.ModuleList(scales)  # type: ignore[assignment]
 
-    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int) -> Tensor:
+    def probabilities(self, level: Field, scale: int, rays: Rays, reach: int) -> Tensor:
         step, layout = self.sampling.steps[scale], self.sampling.config.rays
         intensities = cast_rays(level, rays.points, rays.normals, step, reach, layout)
-        return self(scale, intensities - rays.organ[:, None, None], rays.vertex).exp()
+        return self(scale, intensities - rays.organ[..., None, None, None, :], rays.vertex).exp()
 
     def forward(self, scale: int, intensities: Tensor, index: Tensor) -> Tensor:
-        """``(N, T + 2)`` log-probabilities that the boundary is at each offset, or beyond either end.
+        """``(..., N, T + 2)`` log-probabilities that the boundary is at each offset, or beyond either end.
 
         An offset is likely if its own profile looks like the boundary, those before it like the inside, and those after
         it like the outside.
 
         Args:
             scale: Which modes to use.
-            intensities: ``(N, 5, L, C)`` along the rays, relative to the organ's own.
+            intensities: ``(..., N, 5, L, C)`` along the rays, relative to the organ's own.
             index: ``(N,)`` the reference vertex of each.
         """
         profiles = cut_profiles(intensities, self.sampling.config.rays)

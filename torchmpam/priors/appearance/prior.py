@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import AnyMesh, Surface, map_meshes
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.volume import Field, Volume
 from torchmpam.priors.appearance.config import AppearanceConfig
 from torchmpam.priors.appearance.evidence import Evidence
 from torchmpam.priors.appearance.rays import organ_intensity
@@ -18,7 +22,7 @@ from torchmpam.priors.intensity import Normalisation, Scan
 from torchmpam.priors.terms import EnergyTerm, LocalEnergy, Search
 from torchmpam.registration.icp import matching_vertices
 
-_CPU_RAYS = 512  # Scored at a time on a CPU, so that the work stays in its cache.
+_CPU_RAYS, _GPU_RAYS = 512, 2**15  # Scored at a time: what fits a CPU's cache, or fills a GPU.
 _SHORT_REACH = 2  # In samples: the evolutionary search asks only whether the boundary is close.
 
 
@@ -42,13 +46,13 @@ class Rays(NamedTuple):
     """N places from which to look for the boundary."""
 
     points: Tensor
-    """``(N, 3)``"""
+    """``(..., N, 3)``"""
     normals: Tensor
-    """``(N, 3)``"""
+    """``(..., N, 3)``"""
     vertex: Tensor
     """``(N,)`` the reference vertex that each stands for."""
     organ: Tensor
-    """``(N, C)`` the intensity inside the surface that each is on."""
+    """``(..., C)`` the intensity inside each surface."""
 
 
 class AppearancePrior(EnergyTerm):
@@ -74,18 +78,19 @@ class AppearancePrior(EnergyTerm):
     def reference(self) -> Surface:
         return Surface(self.vertices, self.faces)
 
-    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int) -> Tensor:
-        """``(N, T)`` that the boundary is at each offset, at least ``reach`` samples each way from the points.
+    def probabilities(self, level: Field, scale: int, rays: Rays, reach: int) -> Tensor:
+        """``(..., N, T)`` that the boundary is at each offset, at least ``reach`` samples each way from the points.
 
         A row of zeros exerts no force.
         """
         raise NotImplementedError
 
     def fitness(self, view: View, start: Surface) -> Callable[[Tensor, Tensor], Tensor]:
-        """The evolutionary search's ``(B,)`` costs of ``(B, N, 3)`` first vertices and normals, near ``start``."""
-        organ = organ_intensity(view.levels[0], start)
+        """The evolutionary search's ``(..., P)`` costs of ``(..., P, N, 3)`` vertices and normals near ``start``."""
+        organ = organ_intensity(view.levels[0], start)[..., None, :]
         return lambda points, normals: view.search(0, points, normals, organ, reach=_SHORT_REACH).mean_cost(width=1.0)
 
+    @full_precision()
     def energy(self, mesh: AnyMesh, volume: Volume) -> Tensor:
         """How badly each mesh, of any topology, lies on the organ's boundary in a scan, over all the scales.
 
@@ -96,17 +101,14 @@ class AppearancePrior(EnergyTerm):
 
         def of_one(surface: Surface) -> Tensor:
             surface = surface.to(self.vertices)
-            view, index, normals = (
-                self.bind(scan, surface),
-                matching_vertices(surface, self.reference),
-                surface.normals(),
-            )
-            organ, costs = organ_intensity(view.levels[0], surface), []
+            view, index = self.bind(scan, surface), matching_vertices(surface, self.reference)
+            organ, normals, costs = organ_intensity(view.levels[0], surface), surface.normals(), []
             for scale in range(len(view.levels)):
-                evidence = view.search(scale, surface.vertices, normals, organ, index)
-                costs.append(
-                    evidence.mean_cost(1.5, None if self.sampling.config.kind == "tuned" else evidence.moves(surface))
-                )
+                if self.sampling.config.kind == "tuned":
+                    costs.append(view.search(scale, surface.vertices, normals, organ, index).mean_cost(1.5))
+                else:
+                    evidence = view.search(scale, surface.vertices.detach(), normals.detach(), organ, index)
+                    costs.append(evidence.mean_cost(1.5, evidence.moves(surface)))
             return self.sampling.config.weight * torch.stack(costs).mean()
 
         return map_meshes(of_one, mesh)
@@ -121,22 +123,22 @@ class AppearancePrior(EnergyTerm):
 
 @dataclass(frozen=True)
 class View:
-    """An appearance prior and the part of a scan that it searches."""
+    """An appearance prior and the part of a scan, or of each of a batch, that it searches."""
 
     prior: AppearancePrior
-    levels: Sequence[Volume]
+    levels: Sequence[Field]
     """One for each scale."""
 
     def __call__(self, surface: Surface, search: Search) -> LocalEnergy:
-        evidence = self.evidence(surface, search.scale, search.vertices)
+        evidence = self.evidence(surface, search.scale, search.vertices, search.reach)
         if search.width is None:
             return evidence.spring_energy()
         return evidence.local_energy(search.width, self.prior.sampling.config.weight)
 
-    def evidence(self, surface: Surface, scale: int, count: int | None = None) -> Evidence:
-        """Search from the first ``count`` vertices of a single surface that has the reference's topology."""
-        organ = organ_intensity(self.levels[0], surface)
-        return self.search(scale, surface.vertices[:count], surface.normals()[:count], organ)
+    def evidence(self, surface: Surface, scale: int, count: int | None = None, reach: int | None = None) -> Evidence:
+        """Search from the first ``count`` vertices of surfaces that have the reference's topology."""
+        points, normals = surface.vertices[..., :count, :], surface.normals()[..., :count, :]
+        return self.search(scale, points, normals, organ_intensity(self.levels[0], surface), reach=reach)
 
     def search(
         self,
@@ -153,11 +155,13 @@ class View:
         """
         sampling, level = self.prior.sampling, self.levels[scale]
         index = torch.arange(points.shape[-2], device=points.device) if index is None else index
-        leading = points.shape[:-1]
-        organ = organ[..., None, :].expand(*leading, -1).flatten(0, -2)
-        rays = points.flatten(0, -2), normals.flatten(0, -2), index.expand(leading).flatten(), organ
-        parts = zip(*(each.split(_CPU_RAYS if points.is_cpu else 2**14) for each in rays), strict=True)
-        reach = reach or sampling.config.rays.reach
-        probabilities = torch.cat([self.prior.probabilities(level, scale, Rays(*part), reach) for part in parts])
-        probabilities = probabilities.unflatten(0, leading)
-        return Evidence(points.detach(), normals.detach(), sampling.steps[scale], probabilities, level.contains(points))
+        count = max(1, (_CPU_RAYS if points.is_cpu else _GPU_RAYS) // math.prod(points.shape[:-2]))
+
+        def look(*part: Tensor) -> Tensor:
+            return self.prior.probabilities(level, scale, Rays(*part), reach or sampling.config.rays.reach)
+
+        # A ray's profiles and scores are a thousand times its result's size, so the backward pass makes them again.
+        run = partial(checkpoint, look, use_reentrant=False) if torch.is_grad_enabled() else look
+        parts = zip(points.split(count, -2), normals.split(count, -2), index.split(count), strict=True)
+        probabilities = torch.cat([run(*part, organ) for part in parts], -2)
+        return Evidence(points, normals, sampling.steps[scale], probabilities, level.contains(points))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchmpam.clustering.measures import dissimilarities
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.volume import Field
 from torchmpam.priors.appearance.evidence import best_offsets
 from torchmpam.priors.appearance.prior import AppearancePrior, Rays
 from torchmpam.priors.appearance.rays import single_profiles
@@ -22,7 +22,7 @@ class NearestMode(AppearancePrior):
     metric: Tensor
     members: Tensor
 
-    def probabilities(self, level: Volume, scale: int, rays: Rays, reach: int) -> Tensor:
+    def probabilities(self, level: Field, scale: int, rays: Rays, reach: int) -> Tensor:
         config, members = self.sampling.config, self.members[rays.vertex]
         profiles = single_profiles(level, rays.points, rays.normals, self.sampling.steps[scale], reach, config.rays)
         costs = dissimilarities(profiles, self.means[members], self.metric[members], config.measure)

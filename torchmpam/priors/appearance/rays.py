@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmpam.geometry.profiles import parallel_rays, sample_profiles
 from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.volume import Field
 from torchmpam.priors.intensity import interior_points
 from torchmpam.settings import Settings
 
@@ -45,27 +45,27 @@ class RayConfig(Settings):
         return torch.arange(-reach - self.inward, reach + self.outward + 1, dtype=like.dtype, device=like.device)
 
 
-def organ_intensity(level: Volume, surface: Surface) -> Tensor:
-    """``(C,)`` the median just inside a single surface. Profiles are relative to it, so contrast agent matters less."""
+def organ_intensity(level: Field, surface: Surface) -> Tensor:
+    """``(..., C)`` the median just inside each surface. Profiles are relative to it, so contrast agent matters less."""
     points = interior_points(surface)
     values = level.sample(points)
-    return values.where(level.contains(points)[:, None], torch.nan).nanmedian(0).values.nan_to_num(0.0)
+    return values.where(level.contains(points)[..., None], torch.nan).nanmedian(-2).values.nan_to_num(0.0)
 
 
 def single_profiles(
-    level: Volume, points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig
+    level: Field, points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig
 ) -> Tensor:
-    """``(N, T, D)`` the paper's profile of one ray, at each offset in reach."""
+    """``(..., N, T, D)`` the paper's profile of one ray, at each offset in reach."""
     ray = sample_profiles(level, points, normals, config.offsets(reach, points) * step)
-    profiles = ray.unfold(1, config.length, 1)
+    profiles = ray.unfold(-2, config.length, 1)
     if config.profile == "gradient":
         profiles = profiles.diff()
     elif config.profile == "normalised":
         profiles = F.normalize(profiles - profiles.mean(-1, keepdim=True), dim=-1, eps=1e-3)
-    return profiles.flatten(2)
+    return profiles.flatten(-2)
 
 
-def cast_rays(level: Volume, points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig) -> Tensor:
+def cast_rays(level: Field, points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig) -> Tensor:
     """``(..., 5, L, C)`` intensities along five parallel rays, long enough for a profile at each offset in reach."""
     origins = parallel_rays(points, normals, config.side_distance * step)
     return sample_profiles(level, origins, normals[..., None, :], config.offsets(reach, points) * step)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import transform_points
+from torchmpam.priors.shape.basis import precision_factor
 from torchmpam.priors.shape.model import ShapeModel
 from torchmpam.priors.terms import Descent, LocalEnergy
 
@@ -12,7 +13,7 @@ _CONJUGATE_GRADIENT_STEPS = 12
 
 
 class ModelDeformation:
-    """The shape model's coefficients, in the pose of a surface."""
+    """The shape model's coefficients, in the pose of each surface."""
 
     def __init__(self, model: ShapeModel, surface: Surface) -> None:
         self.pose, self.start = model.encode(surface)
@@ -24,14 +25,12 @@ class ModelDeformation:
 
     def descent(self, surface: Surface, external: LocalEnergy) -> Descent:
         """Gauss-Newton steps, with the coefficients' standard normal prior as the internal energy."""
-        stiffness = torch.as_tensor(external.stiffness)[:, None]
-        jacobian = self.basis.along(surface.normals()[: len(stiffness)] @ self.pose[:3, :3] * stiffness.sqrt())
-        hessian = jacobian.mT @ jacobian
-        # The translations are so stiff that rounding would otherwise make the matrix indefinite.
-        factor = torch.linalg.cholesky_ex(hessian + torch.diag(1 + 1e-4 * hessian.diagonal())).L
+        stiffness = torch.as_tensor(external.stiffness)[..., None]
+        jacobian = self.basis.along(surface.normals()[..., : stiffness.shape[-2], :] @ self.pose[..., :3, :3])
+        factor = precision_factor((jacobian * stiffness).mT @ jacobian)
         return Descent(
             internal=lambda parameters: parameters.square().sum(-1) / 2,
-            scaled=lambda gradient: torch.cholesky_solve(gradient[:, None], factor)[:, 0],
+            scaled=lambda gradient: torch.cholesky_solve(gradient[..., None], factor)[..., 0],
         )
 
 
@@ -46,7 +45,7 @@ class NormalDeformation:
 
     def __init__(self, surface: Surface, spring: float, tension: float) -> None:
         self.base, self.normals, self.spring, self.tension = surface, surface.normals(), spring, tension
-        self.start = torch.zeros_like(surface.vertices[:, 0])
+        self.start = torch.zeros_like(surface.vertices[..., 0])
 
     def surface(self, parameters: Tensor) -> Surface:
         return self.base.with_vertices(self.base.vertices + parameters[..., None] * self.normals)
@@ -54,18 +53,22 @@ class NormalDeformation:
     def descent(self, surface: Surface, external: LocalEnergy) -> Descent:
         """Gauss-Newton steps, by conjugate gradients."""
         stiffness = torch.as_tensor(external.stiffness)
-        stiffness = torch.nn.functional.pad(stiffness, (0, len(self.start) - len(stiffness)))
+        stiffness = torch.nn.functional.pad(stiffness, (0, self.start.shape[-1] - stiffness.shape[-1]))
 
         def solve(gradient: Tensor) -> Tensor:
             step, residual, direction = torch.zeros_like(gradient), gradient, gradient
             for _ in range(_CONJUGATE_GRADIENT_STEPS):
-                product, norm = stiffness * direction + self._restoring(direction), residual @ residual
-                length = norm / (direction @ product + 1e-30)
+                product, norm = stiffness * direction + self._restoring(direction), _dot(residual, residual)
+                length = norm / (_dot(direction, product) + 1e-15)
                 step, residual = step + length * direction, residual - length * product
-                direction = residual + (residual @ residual) / (norm + 1e-30) * direction
+                direction = residual + _dot(residual, residual) / (norm + 1e-15) * direction
             return step
 
         return Descent(lambda heights: (heights * self._restoring(heights)).sum(-1) / 2, solve)
 
     def _restoring(self, heights: Tensor) -> Tensor:
         return self.spring * heights + self.tension * self.base.topology.laplacian(heights[..., None])[..., 0]
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(-1, keepdim=True)

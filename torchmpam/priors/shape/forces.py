@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmpam.geometry.pairwise import soft_neighbours
-from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.surface import Surface, map_meshes
 from torchmpam.geometry.transforms import fit_transform
 from torchmpam.priors.shape import learning
 from torchmpam.priors.shape.model import ShapeModel
@@ -38,20 +38,20 @@ class ForceDeformation:
     """Free vertices. The internal energy is a spring to targets, so a step down the gradient is the papers'."""
 
     def __init__(self, surface: Surface, config: ForceConfig) -> None:
-        self.base, self.start, self.config = surface, surface.vertices.flatten(), config
+        self.base, self.start, self.config = surface, surface.vertices.flatten(-2), config
 
     def surface(self, parameters: Tensor) -> Surface:
         return self.base.with_vertices(parameters.unflatten(-1, (-1, 3)))
 
     def targets(self, surface: Surface, external_force: Tensor) -> Tensor:
-        """``(V, 3)`` where the internal force points to."""
+        """``(..., V, 3)`` where the internal force points to."""
         raise NotImplementedError
 
     def descent(self, surface: Surface, external: LocalEnergy) -> Descent:
         with torch.enable_grad():
             vertices = surface.vertices.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(external.value(surface.with_vertices(vertices)), vertices)
-        targets, ratio = self.targets(surface, -gradient).flatten(), self.config.internal / self.config.external
+            (gradient,) = torch.autograd.grad(external.value(surface.with_vertices(vertices)).sum(), vertices)
+        targets, ratio = self.targets(surface, -gradient).flatten(-2), self.config.internal / self.config.external
         return Descent(
             internal=lambda parameters: ratio * (parameters - targets).square().sum(-1) / 2,
             scaled=lambda total: self.config.external * total,
@@ -67,7 +67,7 @@ class SimplexDeformation(ForceDeformation):
         self.memory = ShapeMemory(surface.with_vertices(model.mean), config.rigidity)
 
     def targets(self, surface: Surface, external_force: Tensor) -> Tensor:
-        return self.memory.targets(surface)
+        return map_meshes(self.memory.targets, surface)
 
 
 class MatchedDeformation(ForceDeformation):
@@ -79,21 +79,23 @@ class MatchedDeformation(ForceDeformation):
     def __init__(self, model: ShapeModel, surface: Surface, config: ForceConfig) -> None:
         super().__init__(surface, config)
         self.model, count = model, min(config.model_points, len(model.mean))
-        pose = fit_transform(model.mean, surface.vertices, "affine")
+        poses = fit_transform(model.mean, surface.vertices, "affine").view(-1, 4, 4)
+        coefficients = model.spreads.new_zeros(len(poses), len(model.spreads))
         self.estimate = learning.ShapeEstimate(
-            model.mean[:count], model.modes[:, :count], model.spreads, pose[None], torch.zeros_like(model.spreads)[None]
+            model.mean[:count], model.modes[:, :count], model.spreads, poses, coefficients
         )
-        self.sigma = 0.5 * (float(surface.area()) / count) ** 0.5
+        self.sigma = 0.5 * (surface.area().view(-1, 1, 1) / count).sqrt()
 
     def match(self, points: Tensor, steps: int) -> Surface:
         """Lower the criterion over the pose and the coefficients, and return the whole deformed SSM."""
         for _ in range(steps):
-            matches = learning.expectation([points], self.estimate.shapes(), self.sigma)
+            matches = learning.expectation(points.view(-1, *points.shape[-2:]), self.estimate.shapes(), self.sigma)
             self.estimate = learning.update_poses(self.estimate, matches, "affine")
             self.estimate = learning.update_coefficients(self.estimate, matches, self.sigma)
-        return self.model(self.estimate.coefficients[0] / self.model.spreads, self.estimate.poses[0])
+        shapes = self.model(self.estimate.coefficients / self.model.spreads, self.estimate.poses)
+        return shapes.with_vertices(shapes.vertices.view_as(points))
 
     def targets(self, surface: Surface, external_force: Tensor) -> Tensor:
         moved = surface.vertices + external_force
         self.match(moved, _MATCHING_STEPS)
-        return soft_neighbours(moved, self.estimate.shapes()[0], self.sigma)
+        return soft_neighbours(moved, self.estimate.shapes(), self.sigma).view_as(moved)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchmpam.geometry.pairwise import SoftMatches, soft_matches
 from torchmpam.geometry.transforms import TransformKind, fit_transform, transform_points
+from torchmpam.progress import ForEach, silently
 from torchmpam.registration.gmm import spread_of
 from torchmpam.registration.icp import em_icp
 
@@ -47,6 +48,7 @@ def learn_shapes(
     modes: int,
     transform: TransformKind = "affine",
     correspondences: Tensor | None = None,
+    for_each: ForEach = silently,
 ) -> ShapeEstimate:
     """Minimise :func:`criterion` over the mean, modes, spreads, poses and coefficients.
 
@@ -58,6 +60,7 @@ def learn_shapes(
         transform: The family of the poses.
         correspondences: ``(K, M, 3)`` where each point lies in each observation, if that is known. Otherwise the
             start is EM-ICP's pose and its soft matches.
+        for_each: How to go through the observations in an E-step, which is nearly all of the work.
     """
     if correspondences is None:
         poses = torch.stack([em_icp(template, points, transform).matrix for points in observations])
@@ -65,7 +68,7 @@ def learn_shapes(
     poses = fit_transform(template, correspondences, transform)
     estimate = _from_shapes(transform_points(poses.inverse(), correspondences), poses, modes)
     for sigma in widths:
-        matches = expectation(observations, estimate.shapes(), sigma)
+        matches = expectation(observations, estimate.shapes(), sigma, for_each)
         estimate = update_poses(estimate, matches, transform)
         estimate = update_coefficients(estimate, matches, sigma)
         estimate = update_modes(update_mean(estimate, matches), matches)
@@ -81,10 +84,15 @@ def criterion(estimate: ShapeEstimate, observations: Sequence[Tensor], sigma: fl
     return prior.sum() - expectation(observations, estimate.shapes(), sigma).log_likelihood.sum()
 
 
-def expectation(observations: Sequence[Tensor], shapes: Tensor, sigma: float) -> SoftMatches:
-    """The E-step of each observation against its ``(K, M, 3)`` shape."""
-    each = [soft_matches(points, shape, sigma) for points, shape in zip(observations, shapes, strict=True)]
-    counts, sums, log_likelihood = (torch.stack(parts) for parts in zip(*each, strict=True))
+def expectation(
+    observations: Sequence[Tensor] | Tensor, shapes: Tensor, sigma: float | Tensor, for_each: ForEach = silently
+) -> SoftMatches:
+    """The E-step of each observation against its ``(K, M, 3)`` shape, with one σ for all or one for each."""
+    triples = list(zip(observations, shapes, _per_shape(sigma, shapes), strict=True))
+    each = for_each(lambda triple: soft_matches(*triple), triples, "Learning the shape model")
+    counts, sums, log_likelihood = (
+        torch.stack([part.to(shapes) for part in parts]) for parts in zip(*each, strict=True)
+    )
     return SoftMatches(counts + _INERTIA, sums + _INERTIA * shapes, log_likelihood)
 
 
@@ -92,10 +100,10 @@ def update_poses(estimate: ShapeEstimate, matches: SoftMatches, transform: Trans
     return estimate._replace(poses=fit_transform(estimate.unposed(), matches.targets, transform, matches.counts))
 
 
-def update_coefficients(estimate: ShapeEstimate, matches: SoftMatches, sigma: float) -> ShapeEstimate:
-    misfits = matches.targets - transform_points(estimate.poses, estimate.mean)
-    prior, coefficients = torch.diag((sigma / estimate.spreads).square()), []
-    for pose, counts, misfit in zip(estimate.poses, matches.counts, misfits, strict=True):
+def update_coefficients(estimate: ShapeEstimate, matches: SoftMatches, sigma: float | Tensor) -> ShapeEstimate:
+    misfits, coefficients = matches.targets - transform_points(estimate.poses, estimate.mean), []
+    priors = (_per_shape(sigma, misfits)[:, None] / estimate.spreads).square().diag_embed()
+    for pose, counts, misfit, prior in zip(estimate.poses, matches.counts, misfits, priors, strict=True):
         posed = estimate.modes @ pose[:3, :3].mT
         weighted = (posed * counts[:, None]).flatten(1)
         coefficients.append(torch.linalg.solve(weighted @ posed.flatten(1).mT + prior, weighted @ misfit.flatten()))
@@ -115,6 +123,10 @@ def update_modes(estimate: ShapeEstimate, matches: SoftMatches) -> ShapeEstimate
         mode += step
         misfits = misfits - loadings[:, None, None] * (step @ estimate.poses[:, :3, :3].mT)
     return estimate._replace(modes=modes)
+
+
+def _per_shape(sigma: float | Tensor, shapes: Tensor) -> Tensor:
+    return torch.as_tensor(sigma, dtype=shapes.dtype, device=shapes.device).flatten().expand(len(shapes))
 
 
 def _best_step(estimate: ShapeEstimate, matches: SoftMatches, misfits: Tensor, loadings: Tensor) -> Tensor:

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
+from torchmpam.errors import InputError
 from torchmpam.geometry.harmonics import surface_harmonics
-from torchmpam.geometry.pairwise import soft_matches
-from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, map_meshes, unbatched
-from torchmpam.geometry.transforms import TransformKind, fit_transform, transform_points
+from torchmpam.geometry.precision import full_precision
+from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, single, stacked, stacked_like, unbatched
+from torchmpam.geometry.transforms import TransformKind, fit_transform, scale_of
+from torchmpam.io.files import AnyPath, reading
+from torchmpam.io.tensors import FORMAT_VERSION, check_stored, read_tensors, write_tensors
+from torchmpam.priors.shape.basis import ShapeBasis, precision_factor
 from torchmpam.priors.shape.learning import learn_shapes
+from torchmpam.priors.shape.posterior import Conditioning, Posterior
+from torchmpam.progress import ForEach, silently
 from torchmpam.registration.icp import em_icp
+from torchmpam.registration.reference import ReferenceConfig, build_reference, register_surface
 from torchmpam.settings import Settings
 
-_INERTIA = 0.3  # As a share of the matches that a point has on average.
+_PREFIX = "shape_prior."
+_MATCHING_WIDTHS = (0.3, 0.17, 0.11, 0.07)  # EM-ICP need only bring the model near a mesh.
 
 
 @dataclass(frozen=True)
@@ -86,13 +96,52 @@ class ShapeModel(nn.Module):
         observations: Sequence[Tensor],
         config: ShapeConfig | None = None,
         correspondences: Tensor | None = None,
+        for_each: ForEach = silently,
     ) -> ShapeModel:
         """Learn from point sets of any sizes; see :func:`learn_shapes`. The model gets the reference's faces."""
         config = config or ShapeConfig()
         widths = [width * float(reference.edge_lengths().mean()) for width in config.widths]
-        fit = learn_shapes(observations, reference.vertices, widths, config.modes, config.transform, correspondences)
+        fit = learn_shapes(
+            observations, reference.vertices, widths, config.modes, config.transform, correspondences, for_each
+        )
         harmonics = surface_harmonics(reference, config.smooth_modes + 1)
         return cls(config, fit.mean, reference.faces, fit.modes, fit.spreads, harmonics)
+
+    @classmethod
+    @full_precision()
+    def from_surfaces(
+        cls,
+        meshes: AnyMesh,
+        reference: ReferenceConfig | None = None,
+        config: ShapeConfig | None = None,
+        for_each: ForEach = silently,
+    ) -> tuple[ShapeModel, Surface]:
+        """Learn from closed, even meshes of any topologies, as :func:`mask_to_surface` and :func:`remesh` make.
+
+        Returns:
+            The model, and its surface registered to each of the K meshes: ``(K, V, 3)`` corresponding points.
+        """
+        surfaces = unbatched(meshes)
+        template = build_reference(surfaces, reference, for_each)
+        fitted = for_each(
+            lambda each: register_surface(template, each, reference), surfaces, "Registering the reference"
+        )
+        registered = stacked(fitted)
+        return cls.learn(template, list(registered.vertices), config, registered.vertices, for_each), registered
+
+    def save(self, path: AnyPath) -> None:
+        """Write one safetensors file, whole or not at all. It is an atlas's file with only the shape model in it."""
+        description = {"version": FORMAT_VERSION, "shape": msgspec.to_builtins(self.config)}
+        write_tensors(path, self.state_dict(prefix=_PREFIX), description)
+
+    @classmethod
+    def load(cls, path: AnyPath) -> ShapeModel:
+        """Read a saved model, or an atlas's, on the CPU."""
+        with reading(path, "a shape model"):
+            tensors, description = read_tensors(path)
+            check_stored(tensors, description)
+            own = {name.removeprefix(_PREFIX): each for name, each in tensors.items() if name.startswith(_PREFIX)}
+            return cls(msgspec.convert(description["shape"], ShapeConfig), **own)
 
     @property
     def reference(self) -> Surface:
@@ -112,99 +161,90 @@ class ShapeModel(nn.Module):
         fields = torch.cat([self.mean * config.affine_spread, self.harmonics * (spreads * self.radius)], 1)
         return ShapeBasis(self.modes * self.spreads[:, None, None], fields)
 
+    @full_precision()
     def forward(self, coefficients: Tensor, pose: Tensor | None = None) -> Surface:
         """The surfaces of ``(..., P)`` coefficients, with zeros for any left off the end, in ``(..., 4, 4)`` poses."""
-        surface = self.reference.with_vertices(self.mean + self.basis().displacements(coefficients))
-        return surface if pose is None else surface.transformed(pose)
+        surface = self.reference.with_vertices(self.mean + self.basis().displacements(coefficients.to(self.mean.dtype)))
+        return surface if pose is None else surface.transformed(pose.to(self.mean.dtype))
 
     def sample(self, count: int, generator: torch.Generator | None = None) -> Surface:
         """``count`` random shapes from the learned modes."""
         return self(torch.randn(count, len(self.modes), generator=generator).to(self.mean))
 
-    def encode(self, surface: Surface) -> tuple[Tensor, Tensor]:
-        """The ``(4, 4)`` similarity pose and the most probable ``(P,)`` coefficients of a single surface."""
-        pose, coefficients, _ = self._explain(surface)
+    def encode(self, mesh: AnyMesh) -> tuple[Tensor, Tensor]:
+        """Each mesh's ``(..., 4, 4)`` similarity pose, and its most probable ``(..., P)`` coefficients."""
+        pose, coefficients = self._explained(mesh, lambda fit: (fit.pose, fit.coefficients))
         return pose, coefficients
 
     def project(self, mesh: AnyMesh) -> AnyMesh:
         """The model's most probable shape for each mesh, of any topology, in that mesh's place."""
-        return batched_like([self(*reversed(self.encode(surface))) for surface in unbatched(mesh)], mesh)
+        return batched_like(unbatched(self(*reversed(self.encode(mesh)))), mesh)
 
     def energy(self, mesh: AnyMesh) -> Tensor:
         """How unlike the organ each mesh is: its negative log-probability, up to a constant, in any pose and size.
 
         A mesh may have any topology. The result is differentiable in its vertices and in the model.
         """
+        return self._explained(mesh, lambda fit: (fit.energy,))[0]
 
-        def of_one(surface: Surface) -> Tensor:
-            _, coefficients, misfit = self._explain(surface)
-            return (coefficients.square().sum() + misfit) / 2
+    @full_precision()
+    def log_prob(self, mesh: AnyMesh) -> Tensor:
+        """The log-density of each mesh's 3V coordinates in the model's frame: a constant minus :meth:`energy`."""
+        precision = self._surface_precision / len(self.mean)
+        log_volume = precision_factor(self.basis().gram() * precision).diagonal().log().sum()
+        return self.mean.numel() * math.log(precision / math.tau) / 2 - log_volume - self.energy(mesh)
 
-        return map_meshes(of_one, mesh)
+    @full_precision()
+    def posterior(
+        self,
+        observed: Tensor | AnyMesh,
+        vertices: Tensor | Sequence[int] | None = None,
+        noise: float | None = None,
+        pose: Tensor | None = None,
+    ) -> Posterior:
+        """The shapes that agree with landmarks, or with a part of a surface.
 
-    def _explain(self, surface: Surface) -> tuple[Tensor, Tensor, Tensor]:
-        """The pose, the coefficients, and the weighted sum of squares that they leave unexplained."""
-        points, basis = surface.vertices.to(self.mean.dtype), self.basis()
-        precision = self.config.independent_points / len(self.mean) / (self.config.noise * self.radius) ** 2
-        gram = basis.gram() * precision
-        factor = torch.linalg.cholesky(gram + torch.eye(len(gram), dtype=gram.dtype, device=gram.device))
+        Args:
+            observed: ``(N, 3)`` points in mm, or one mesh, which may be open.
+            vertices: The model's vertex at each point, for landmarks. Otherwise points may lie anywhere on the surface.
+            noise: The standard deviation of a point in mm; by default, ``config.noise`` organ radii.
+            pose: ``(4, 4)`` roughly where the model lies. By default it is fitted rigidly, which needs four points.
+        """
+        points = observed if isinstance(observed, Tensor) else single(observed).vertices
+        points, conditioning = points.to(self.mean), Conditioning(self.reference, self.basis())
+        if points.ndim != 2 or points.shape[1] != 3 or len(points) < (4 if pose is None else 1):
+            raise InputError(f"points must be (N, 3), and 4 or more without a pose, got shape {tuple(points.shape)}")
+        if noise is not None and not noise > 0:
+            raise InputError(f"the noise must be positive, got {noise}")
+        precision = (noise or self.config.noise * self.radius) ** -2
+        if vertices is None:
+            pose = em_icp(self.mean, points, "rigid").matrix if pose is None else pose.to(self.mean)
+            precision *= min(1.0, self.config.independent_points / len(points))
+            return conditioning.on_points(points, pose, precision * float(scale_of(pose)) ** 2, whole=False)
+        index = torch.as_tensor(vertices, device=points.device)
+        if index.shape != points.shape[:1] or not ((index >= 0) & (index < len(self.mean))).all():
+            raise InputError(f"each point needs one vertex below {len(self.mean)}, got {index.tolist()}")
+        pose = fit_transform(self.mean[index], points, "rigid") if pose is None else pose.to(self.mean)
+        return conditioning.on_landmarks(points, index, pose, precision * float(scale_of(pose)) ** 2)
 
-        def fit(matched: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            pose = fit_transform(self.mean, matched)
-            offsets = transform_points(pose.inverse(), matched) - self.mean
-            coefficients = torch.cholesky_solve(precision * basis.transposed(offsets)[:, None], factor)[:, 0]
-            return pose, coefficients, precision * (offsets - basis.displacements(coefficients)).square().sum()
+    @property
+    def _surface_precision(self) -> float:
+        """Summed over a whole surface's points."""
+        return self.config.independent_points / (self.config.noise * self.radius) ** 2
 
-        if surface.corresponds_to(self.reference):
-            return fit(points)
-        with torch.no_grad():
-            shape = transform_points(em_icp(self.mean, points, "affine").matrix, self.mean)
-            edge = self.reference.with_vertices(shape).edge_lengths().mean().maximum(surface.edge_lengths().mean())
-            for width in torch.linspace(1.5, 0.6, 10).tolist():
-                pose, coefficients, _ = fit(_matched(shape, points, width * edge))
-                shape = self(coefficients, pose).vertices
-        return fit(_matched(shape, points, 0.6 * edge))
+    @full_precision()
+    def _explained(self, mesh: AnyMesh, parts: Callable[[Posterior], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        """Some parts of each mesh's posterior, in the batch's shape."""
+        conditioning = Conditioning(self.reference, self.basis())
 
+        def explain(surface: Surface) -> tuple[Tensor, ...]:
+            points = surface.vertices.to(self.mean.dtype)
+            precision = self._surface_precision / points.shape[-2]
+            if surface.corresponds_to(self.reference):
+                return parts(conditioning.on_vertices(points, precision))
+            pose = em_icp(self.mean, points, "affine", _MATCHING_WIDTHS).matrix
+            return parts(conditioning.on_points(points, pose, precision, whole=True))
 
-def _matched(shape: Tensor, points: Tensor, sigma: Tensor) -> Tensor:
-    """Where each point of a shape lies among other points, by correspondence probabilities.
-
-    Soft matches fall inside a curved surface, so those of the shape with itself are taken off. A point that few others
-    claim stays near its place.
-    """
-    claimed, own = soft_matches(points, shape, sigma), soft_matches(shape, shape, sigma)
-    counts = claimed.counts[:, None]
-    return shape + (claimed.sums - counts * own.targets) / (counts + _INERTIA * len(points) / len(shape))
-
-
-@dataclass(frozen=True)
-class ShapeBasis:
-    """The displacement that each whitened coefficient causes."""
-
-    modes: Tensor
-    """``(P, V, 3)`` learned modes, times their spreads."""
-    fields: Tensor
-    """``(V, S)`` scalar fields, each of which moves the vertices along each of the three axes."""
-
-    def displacements(self, coefficients: Tensor) -> Tensor:
-        """``(..., V, 3)``, from ``(..., P + 3S)`` coefficients or fewer."""
-        sizes = len(self.modes), 3 * self.fields.shape[1]
-        learned, smooth = nn.functional.pad(coefficients, (0, sum(sizes) - coefficients.shape[-1])).split(sizes, -1)
-        moves = (smooth.unflatten(-1, (-1, 3)).mT @ self.fields.mT).mT
-        return moves + (learned @ self.modes.flatten(1)).unflatten(-1, (-1, 3))
-
-    def transposed(self, displacements: Tensor) -> Tensor:
-        """The adjoint of :meth:`displacements`, for ``(V, 3)``."""
-        return torch.cat([self.modes.flatten(1) @ displacements.flatten(), (self.fields.mT @ displacements).flatten()])
-
-    def gram(self) -> Tensor:
-        """``(P + 3S, P + 3S)`` inner products of the displacements."""
-        learned, across = self.modes.flatten(1), (self.fields.mT @ self.modes).flatten(1)
-        smooth = torch.kron(self.fields.mT @ self.fields, torch.eye(3, dtype=learned.dtype, device=learned.device))
-        return torch.cat([torch.cat([learned @ learned.mT, across], 1), torch.cat([across.mT, smooth], 1)])
-
-    def along(self, directions: Tensor) -> Tensor:
-        """``(N, P + 3S)`` how far each coefficient moves the first N vertices along their ``(N, 3)`` directions."""
-        count = len(directions)
-        smooth = self.fields[:count, :, None] * directions[:, None]
-        return torch.cat([(self.modes[:, :count] * directions).sum(-1).mT, smooth.flatten(1)], 1)
+        if isinstance(mesh, Surface) and mesh.corresponds_to(self.reference):
+            return explain(mesh)
+        return tuple(stacked_like(each, mesh) for each in zip(*map(explain, unbatched(mesh)), strict=True))
