@@ -9,15 +9,12 @@ Draw 0 is the data set's first cases; any other is a seeded random choice. Needs
 import argparse
 import json
 import random
-import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import pymeshlab
 import trimesh
-from common import OUT, SHARED, TASKS, Task, print_table, timed
+from common import OUT, TASKS, Task, independent_scores, print_table, timed
 
 HEADLINE = ["liver:14", "left-kidney:14", "hippocampus:5"]
 
@@ -29,11 +26,6 @@ def training_set(task: Task, count: int, draw: int, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "dataset.json").write_text(json.dumps(description))
     return folder
-
-
-def independent_scores(predictions: Path, task: Task) -> dict[str, Any]:
-    words = [SHARED / "tools/score.py", predictions, task.folder / "labelsTs", "--json", "--label", *task.labels]
-    return json.loads(subprocess.check_output([sys.executable, *words]))
 
 
 def is_sound(path: Path) -> bool:

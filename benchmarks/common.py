@@ -1,14 +1,18 @@
 """What the benchmarks share: where the data are, the organs, and how a command is timed."""
 
+import json
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SHARED = Path(os.environ.get("TORCHMPAM_SHARED", Path(__file__).parents[2] / "shared"))
 OUT = Path(__file__).parent / "out"
+BYTES_A_UNIT = 1 if sys.platform == "darwin" else 1024  # Of ru_maxrss.
 
 
 class Task(NamedTuple):
@@ -37,11 +41,17 @@ def timed(*words: object) -> Cost:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {' '.join(map(str, words))}")
-    peak = usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    peak = usage.ru_maxrss * BYTES_A_UNIT / 1e9
     return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, peak)
 
 
-def print_table(header: list[str], rows: list[list[object]]) -> None:
+def independent_scores(predictions: Path, task: Task) -> dict[str, Any]:
+    """On the test scans."""
+    words = [SHARED / "tools/score.py", predictions, task.folder / "labelsTs", "--json", "--label", *task.labels]
+    return json.loads(subprocess.check_output([sys.executable, *words]))
+
+
+def print_table(header: list[str], rows: Iterable[list[object]]) -> None:
     """In Markdown."""
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)

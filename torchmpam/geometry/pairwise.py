@@ -1,8 +1,10 @@
 """Sums and searches over all pairs of two point sets, a tile of rows at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -43,7 +45,7 @@ def _tiles(
     def tile(rows: slice) -> Reduced:
         return reduce(x[..., rows, :] @ y, rows)
 
-    pairs_a_row = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]).numel() * y.shape[-1]
+    pairs_a_row = math.prod(np.broadcast_shapes(x.shape[:-2], y.shape[:-2])) * y.shape[-1]
     step = max(1, (_CPU_TILE if x.is_cpu else _GPU_TILE) // pairs_a_row)
     for start in range(0, max(1, x.shape[-2]), step):
         rows = slice(start, start + step)

@@ -39,9 +39,19 @@ class Topology:
     @cached_property
     def vertex_faces(self) -> Tensor:
         """``(V, D)`` the faces around each vertex; where there are fewer than D, the last is repeated."""
-        degrees, faces = self.degrees, self.faces.flatten().argsort() // 3
-        places = torch.arange(int(degrees.max()), device=faces.device).minimum(degrees - 1)
-        return faces[degrees.cumsum(0) - degrees + places]
+        return self._spokes // 3
+
+    @cached_property
+    def neighbours(self) -> Tensor:
+        """``(D, V)`` those of each vertex of a closed surface; where there are fewer than D, the rest are itself."""
+        start, end = self.half_edges[self._spokes].unbind(-1)
+        return end.where(torch.arange(end.shape[1], device=end.device) < self.degrees, start).mT.contiguous()
+
+    @cached_property
+    def _spokes(self) -> Tensor:
+        """``(V, D)`` the half edges that leave each vertex, with the last repeated."""
+        places = torch.arange(int(self.degrees.max()), device=self.faces.device).minimum(self.degrees - 1)
+        return self.faces.flatten().argsort(stable=True)[self.degrees.cumsum(0) - self.degrees + places]
 
     @cached_property
     def face_neighbours(self) -> Tensor:
@@ -62,8 +72,9 @@ class Topology:
 
     def laplacian(self, values: Tensor) -> Tensor:
         """Σ over neighbours of (own value - neighbour's), for ``(..., V, C)`` values on a closed surface."""
-        start, end = self.half_edges.unbind(-1)
-        return torch.zeros_like(values).index_add(-2, start, values.index_select(-2, start) - values[..., end, :])
+        rows = values.mT
+        around = rows.gather(-1, self.neighbours.flatten().expand(*rows.shape[:-1], -1))
+        return (rows[..., None, :] - around.unflatten(-1, self.neighbours.shape)).sum(-2).mT
 
     def smoothed(self, values: Tensor, share: float | Tensor = 1.0) -> Tensor:
         """``(..., V, C)`` values, each moved a share of the way to the mean of its neighbours'."""

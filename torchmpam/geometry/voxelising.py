@@ -1,12 +1,12 @@
 """From a surface to a mask."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.errors import InputError
 from torchmpam.geometry.distances import closest_points
 from torchmpam.geometry.precision import full_precision
+from torchmpam.geometry.resampling import filter_axes
 from torchmpam.geometry.surface import AnyMesh, Surface, map_meshes
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
@@ -37,15 +37,15 @@ def soft_mask(mesh: AnyMesh, grid: Volume, width: float | None = None) -> Volume
 def _occupancy(surface: Surface, grid: Volume, width: float) -> Tensor:
     surface = surface.to(torch.promote_types(surface.vertices.dtype, torch.float32))
     # With a border, a surface that passes just outside the grid is seen too.
-    reach = (width * grid.affine.inverse()[:3, :3].norm(dim=1) + 0.5).ceil().long().tolist()
+    reach = (width * grid.affine.inverse()[:3, :3].norm(dim=1) - 1e-3).ceil().clamp_min(1).long().tolist()
     border = max(reach)
     wider = grid.with_data(torch.zeros(grid.shape, dtype=torch.bool, device=surface.vertices.device)).padded(border)
     occupancy = wider.with_data(_inside(surface, wider).to(surface.vertices.dtype))
     box = occupancy.around(surface.vertices, width + float(grid.spacing.max()))
-    near = torch.stack([box.data, -box.data])
-    for size in (2 * torch.tensor(reach).diag() + 1).tolist():
-        near = F.max_pool3d(near, size, 1, [each // 2 for each in size])
-    voxels = (near.sum(0) > 0).nonzero()
+    bands = [
+        torch.ones(size, size).to(box.data).triu(-far).tril(far) for size, far in zip(box.shape, reach, strict=True)
+    ]
+    voxels = (filter_axes(torch.stack([box.data, 1 - box.data]), bands).amin(0) > 0).nonzero()
     points = transform_points(box.affine.to(surface.vertices), voxels.to(surface.vertices))
     closest, normals = closest_points(points, surface)
     away, side = points - closest, 1 - 2 * box.data[voxels.unbind(1)]

@@ -46,7 +46,7 @@ def slice_picture(
     scan: Volume, masks: Sequence[tuple[str, Volume]], view: View, centre: Tensor, width: float
 ) -> Picture:
     """A plane of a single-channel scan, ``width`` mm across, with the outlines of masks by their CSS classes."""
-    from skimage.measure import approximate_polygon, find_contours
+    from skimage.measure import find_contours
 
     line = torch.linspace(-width / 2, width / 2, SIZE)
     points = centre + line[:, None] * torch.tensor(view.right) - line[:, None, None] * torch.tensor(view.up)
@@ -60,7 +60,7 @@ def slice_picture(
     image = Image.fromarray((((grey - low) / (high - low)).clip(0, 1).filled(0) * 255).astype(np.uint8))
     outlines = []
     for style, mask in masks:
-        lines = (approximate_polygon(line, 0.3) + 0.5 for line in find_contours(np.nan_to_num(plane(mask)), 0.5))
+        lines = (np.vstack([line[::3], line[-1]]) + 0.5 for line in find_contours(np.nan_to_num(plane(mask)), 0.5))
         outlines.append((style, "".join("M" + " ".join(f"{x:.1f},{y:.1f}" for y, x in line) for line in lines)))
     return Picture(view, _data_url(image), outlines)
 

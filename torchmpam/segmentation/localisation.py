@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.errors import InputError
@@ -19,7 +20,7 @@ from torchmpam.priors.intensity import Scan, interior_points
 _VOTER_SPACING, _VOTE_WIDTH, _CANDIDATES_APART = 0.5, 0.3, 1.2
 _SWEEP_SPACING = 0.35
 _SWEEP_STEPS, _SWEEP_VERTICES = 5, 48
-_MOST_VOTERS, _OVERLAP_POINTS = 1000, 150
+_MOST_VOTERS, _SCOUTS, _OVERLAP_POINTS = 1000, 300, 150
 _OVERLAP_SPACINGS = 0.6, 0.25, 0.1
 # Enough to search a whole body for an organ of 3 ml.
 _MOST_POINTS = 5_000_000
@@ -40,7 +41,7 @@ def voted_poses(
     if grid.data.numel() > _MOST_POINTS:
         extent = " x ".join(f"{size:.0f}" for size in grid.corners[-1] - grid.corners[0])
         raise InputError(f"the scan spans {extent} mm, too much for an organ of radius {radius:.0f} mm; check its unit")
-    points = grid.points().view(-1, 3)
+    points = _promising(context, levels, grid.points(), near)
     said = context.survey(levels, points)
     weights, voters = (_trust(said) * levels[0].contains(points)).topk(min(_MOST_VOTERS, len(points)))
     votes = (points - radius * said.position)[voters]
@@ -90,6 +91,17 @@ def overlapping_pose(reference: Surface, mask: Volume) -> Tensor:
 
 def _some(points: Tensor) -> Tensor:
     return points[torch.linspace(0, len(points) - 1, _OVERLAP_POINTS, dtype=torch.float64, device=points.device).long()]
+
+
+def _promising(context: ContextModel, levels: Sequence[Volume], lattice: Tensor, near: Tensor | None) -> Tensor:
+    """The voters of an ``(X, Y, Z, 3)`` lattice: in a large one, those beside the best of every eighth point."""
+    if lattice.numel() <= 3 * 8 * _SCOUTS or near is not None:
+        return lattice.view(-1, 3)
+    scouts = lattice[::2, ::2, ::2]
+    odds = context.survey(levels, scouts.reshape(-1, 3)).near.view(scouts.shape[:3])
+    chosen = torch.zeros_like(lattice[..., 0])
+    chosen[::2, ::2, ::2] = odds >= odds.flatten().topk(_SCOUTS).values[-1]
+    return lattice[F.max_pool3d(chosen[None], 3, 1, 1)[0] > 0]
 
 
 def _peaks(points: Tensor, heights: Tensor, apart: float) -> Iterator[Tensor]:

@@ -1,0 +1,136 @@
+"""The rows of speed.py for whole features. Commands are timed as whole processes, and choose their own device."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from common import OUT, SHARED, TASKS, timed
+from timing import Timing, held_out, timing
+
+from torchmpam import Atlas, Volume, nn, read_volume, write_volume
+from torchmpam.geometry import remesh
+from torchmpam.geometry.resampling import downsample
+
+ATLASES = {"liver": OUT / "liver-14-0/atlas.mpam", "hippocampus": OUT / "hippocampus-5-0/atlas.mpam"}
+CLINICAL = (512, 512, 120)
+
+
+def segmenting(device: str) -> Iterator[Timing]:
+    atlas, scan = Atlas.load(ATLASES["liver"]).to(device), held_out("liver", size=CLINICAL)[0].to(device)
+    ours = timing("`Atlas.segment`, liver, 512 x 512 x 120", lambda: atlas.segment(scan))
+    from monai.inferers import sliding_window_inference
+    from monai.networks.nets import DynUNet
+
+    strides = [1, 2, 2, 2, 2]
+    network = DynUNet(3, 1, 2, [3] * 5, strides, strides[1:], filters=[32, 64, 128, 256, 320]).to(device).eval()
+    size = (torch.tensor(scan.shape) * scan.spacing / 3).round().long().tolist()
+    image = F.interpolate(scan.data[None, None].float(), size, mode="trilinear")
+    with torch.no_grad():
+        ours.beside(
+            "DynUNet", lambda: sliding_window_inference(image, (112, 112, 128), 1, network), 1 + scan.data.is_cuda
+        )
+    ours.note = f"the peer's scan is {' x '.join(map(str, size))} at 3 mm"
+    yield ours
+
+
+def batches(device: str) -> Iterator[Timing]:
+    for organ in ATLASES:
+        atlas, scans = Atlas.load(ATLASES[organ]), [held_out(organ, index)[0] for index in range(8)]
+        expected, scans = atlas.segment(scans[0]).surface.vertices, [scan.to(device) for scan in scans]
+        torch.set_float32_matmul_precision("high")
+        atlas.to(device)
+        ours = timing(f"`Atlas.segment_batch`, 8 scans, {organ}", lambda a=atlas, s=scans: a.segment_batch(s), 2)
+        gap = (ours.result[0].surface.vertices.cpu() - expected).norm(dim=1).mean()
+        ours.note = f"{gap:.3f} mm from one scan alone on the CPU"
+        yield ours
+
+
+def layers(device: str) -> Iterator[Timing]:
+    """Forward and backward, on one hippocampus at 1 mm and one liver at 3 mm."""
+    for organ in reversed(ATLASES):
+        atlas, (scan, mask) = Atlas.load(ATLASES[organ]).to(device), held_out(organ)
+        scan, mask = (downsample(each.to(device), 3.0 if organ == "liver" else 1.0) for each in (scan, mask))
+        yield from _layers(organ, atlas, scan, mask)
+
+
+def _layers(organ: str, atlas: Atlas, scan: Volume, mask: Volume) -> Iterator[Timing]:
+    mesh, image, affine = atlas.segment(scan).surface, scan.channels[None], scan.affine
+    other, logits = remesh(mesh, 2562), (8 * mask.channels[None] - 4).requires_grad_()
+    for each in (mesh, other):
+        each.vertices.requires_grad_()
+    calls = {
+        "`ShapePriorLoss`": (nn.ShapePriorLoss(atlas), logits, affine),
+        "`ShapePriorLoss` with images": (nn.ShapePriorLoss(atlas), logits, affine, image),
+        "`ShapeLoss`": (nn.ShapeLoss(atlas), mesh),
+        "`ShapeLoss`, another topology": (nn.ShapeLoss(atlas), other),
+        "`AppearanceLoss`": (nn.AppearanceLoss(atlas), mesh, image, affine),
+        "`SoftVoxeliser`": (nn.SoftVoxeliser(), mesh, image, affine),
+        "`SegmentationLayer`": (nn.SegmentationLayer(atlas), image.clone().requires_grad_(), affine, mesh),
+    }
+    for name, (layer, *inputs) in calls.items():
+
+        def both_ways(layer: torch.nn.Module = layer, inputs: list = inputs) -> None:
+            output = layer(*inputs)
+            getattr(output, "vertices", output).sum().backward()
+
+        yield timing(f"{name}, {organ}", both_ways, 2)
+
+
+def command(name: str, *words: object) -> Timing:
+    cost = timed("-m", "torchmpam", *words)
+    return Timing(name, cost.seconds, cost.gigabytes, cost)
+
+
+def commands(device: str) -> Iterator[Timing]:
+    liver, folder = ATLASES["liver"], TASKS["liver"].folder
+    with tempfile.TemporaryDirectory() as name:
+        scratch, scans, labels = Path(name), folder / "imagesTs", folder / "labelsTs"
+        out = "--overwrite", "--out", scratch / "out"
+        small = min(TASKS["hippocampus"].folder.glob("imagesTs/*.nii*"))
+        yield command("`--help`", "--help")
+        yield command("`segment`, one hippocampus", "segment", ATLASES["hippocampus"], small, *out)
+        yield command("`refine`, 8 livers", "refine", liver, scans, labels, "--label", 1, *out)
+        yield command("`segment`, 8 livers", "segment", liver, scans, "--out", scratch / "livers")
+        yield command("`evaluate`, 8 livers", "evaluate", scratch / "livers", labels, "--label", 1)
+        yield command("`inspect`", "inspect", liver, *out)
+        for size in (CLINICAL, (512, 512, 1200)):
+            scan = held_out("liver", size=size)[0]
+            write_volume(scan, scratch / "scan.nii")
+            ours = command(f"`segment`, {' x '.join(map(str, size))}", "segment", liver, scratch / "scan.nii", *out)
+            ours.note = f"the voxels are {scan.data.nbytes / 1e9:.2f} GB"
+            yield ours
+
+
+def shapes(device: str) -> Iterator[Timing]:
+    folder, out = SHARED / "data/kidney-shapes", OUT / "kidney-shapes"
+    yield command("`shapes`, 55 kidneys", "shapes", folder, "--mirror", "*_R", "--out", out, "--overwrite")
+
+
+def _training(copies: int) -> Timing:
+    """Each copy of a scan has another origin, so that none finds its work in the cache."""
+    folder = TASKS["liver"].folder
+    cases = json.loads((folder / "dataset.json").read_text())["training"]
+    with tempfile.TemporaryDirectory() as name:
+        for index, case in enumerate(cases * copies):
+            for kind, path in case.items():
+                volume = read_volume(folder / path, dtype=torch.int16)
+                volume.affine[:3, 3] += index
+                write_volume(volume, Path(name, f"{kind}s/{index}.nii.gz"))
+        ours = command(f"`train`, {14 * copies} livers", "train", name, "--label", 1, "--out", Path(name, "a.mpam"))
+    ours.note = f"{ours.result.cpu_seconds:.0f} CPU s"
+    return ours
+
+
+def training(device: str) -> Iterator[Timing]:
+    yield _training(1)
+
+
+def large_training(device: str) -> Iterator[Timing]:
+    yield _training(10)
+
+
+ROWS = (segmenting, batches, layers, commands)
+SLOW_ROWS = (shapes, training, large_training)
