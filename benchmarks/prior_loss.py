@@ -23,7 +23,7 @@ from torchmpam.geometry.meshing import largest_piece
 from torchmpam.geometry.transforms import rotation_matrix
 from torchmpam.nn import ShapePriorLoss
 
-FOLDER, PATCH, WARM_UP, WEIGHT = TASKS["hippocampus"].folder, (40, 56, 40), 0.12, 3.0
+FOLDER, PATCH, WARM_UP, WEIGHT = TASKS["hippocampus"].folder, (40, 56, 40), 0.2, 1.0
 SPARE = slice(20, 44)
 
 

@@ -1,4 +1,6 @@
 import json
+from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +15,9 @@ from torchmpam import Atlas, InputError, Volume
 from torchmpam.geometry import remesh
 from torchmpam.geometry.intersections import crossing_faces
 from torchmpam.priors import EnergyTerm
+from torchmpam.runs.synthetic import synthetic_case
 from torchmpam.segmentation import EvolutionConfig, evolve
+from torchmpam.training import AtlasModule
 
 
 def test_an_unseen_organ_is_found_as_a_sound_mesh(atlas, unseen, result):
@@ -138,3 +142,23 @@ def test_a_bad_atlas_file_is_refused_by_name(atlas_path, tmp_path, damage, cause
         path.write_bytes(atlas_path.read_bytes()[:50_000])
     with pytest.raises(InputError, match=f"bad.mpam: .*{cause}"):
         Atlas.load(path)
+
+
+def test_a_batch_gives_what_each_scan_gives_alone(atlas, unseen, result, device):
+    scan, truth = unseen
+    other = synthetic_case(11, (2.5, 2.5, 4.0))[0]
+    empty, positive = scan.crop((0, 0, 0), (25, 100, 63)), scan.with_data(scan.data.clamp_min(0))
+    scans, starts = [other, empty, scan, positive, scan], [None, None, truth, None, None]
+    batch = deepcopy(atlas).to(device).segment_batch(scans, starts)
+    assert [each.status for each in batch] == ["ok", "not_found", "ok", "not_found", "ok"]
+    for found, alone in zip(batch[::2], (atlas.segment(other), atlas.segment(scan, truth), result), strict=True):
+        assert (found.surface.vertices.cpu() - alone.surface.vertices).norm(dim=1).mean() < 0.1
+
+
+def test_an_atlas_and_a_checkpoint_of_format_1_open_whole():
+    stored = Path(__file__).parent / "stored"
+    atlas, tensors = Atlas.load(stored / "format-1.safetensors"), load_file(stored / "format-1.safetensors")
+    assert_close(atlas.state_dict(), tensors, atol=0, rtol=0)
+    assert_close(AtlasModule.resumed(stored / "format-1.ckpt").atlas.state_dict(), tensors, atol=0, rtol=0)
+    scan, truth = synthetic_case(0)
+    assert dice(atlas.segment(scan, truth).mask, truth) > 0.93

@@ -130,3 +130,18 @@ def test_overlapping_organs_are_split_where_they_are_equally_deep(unseen, result
     shared, heights = result.mask.data & other.mask.data, labels.points()[..., 2]
     assert torch.equal(labels.data > 0, result.mask.data | other.mask.data)
     assert heights[shared & (labels.data == 1)].mean() < heights[shared & (labels.data == 2)].mean() - 5
+
+
+def test_shards_in_batches_end_with_the_whole_folders_results(atlas_path, dataset, tmp_path):
+    scans, out = shutil.copytree(dataset / "imagesTr", tmp_path / "scans"), tmp_path / "out"
+    (scans / "case3_0000.nii.gz").write_text("not a scan")
+    command = ("segment", atlas_path, scans, "--out", out, "--batch", 2, "--shard")
+    assert run(*command, "2/2") == 0
+    assert not (out / "results.json").exists()
+    assert (run(*command, "3/2"), run(*command, "1/2")) == (1, 1)
+    assert {name: each["status"] for name, each in results(out).items()} == {
+        "case1": "ok",
+        "case2": "ok",
+        "case3": "error",
+    }
+    assert (out / "report.html").read_text().count('<path class="result" d="M') == 6

@@ -8,12 +8,13 @@ from support import QUICK, dice
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchmpam import Atlas
+from torchmpam import Atlas, nn
 from torchmpam.geometry import remesh
 from torchmpam.metrics import score
 from torchmpam.progress import silently
 from torchmpam.runs.organs import label_map
 from torchmpam.runs.report import CaseCard
+from torchmpam.segmentation import EvolutionConfig, SegmentationConfig, Stage
 from torchmpam.training import DataConfig, ScanDataModule
 from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache
@@ -107,3 +108,57 @@ def test_building_and_tuning_stay_on_the_trainers_device(dataset, tmp_path, gpu)
         boundary_loss(atlas.appearance_prior, 0, *arguments) + context_loss(atlas.context, *arguments)
     ).device == gpu
     assert {tensor.device for tensor in atlas.state_dict().values()} == {gpu}
+
+
+def test_refining_and_the_layers_stay_on_the_device(atlas_path, unseen, result, gpu):
+    atlas, (scan, truth) = Atlas.load(atlas_path).to(gpu), unseen
+    assert dice(atlas.refine(scan, truth).mask, truth) > 0.99
+    assert atlas.segment(scan, points=result.surface.vertices[:2]).status == "ok"
+    images, mesh = scan.channels[None].float().to(gpu), result.surface.to(gpu)
+    stages = [Stage(0, 1, 2.0, vertices=50)]
+    outputs = [
+        nn.ShapePriorLoss(atlas, stages=stages).to(gpu)(truth.channels[None].float().to(gpu) - 0.5, scan.affine, images),
+        nn.SegmentationLayer(atlas, stages).to(gpu)(images, scan.affine, mesh).vertices,
+        nn.SoftVoxeliser()(mesh, images, scan.affine),
+        atlas.shape_prior.posterior(result.surface.vertices[:9], range(9)).sample(2).vertices,
+    ]
+    assert {output.device for output in outputs} == {gpu}
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls at which a GPU and its host wait for each other."""
+
+    READS = ("item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy", "nonzero", "unique", "equal")
+    WRITES = ("tensor", "new_tensor")
+    CHECKED = ("linalg_svd", "linalg_eigh", "linalg_solve", "linalg_cholesky", "inverse", "linalg_matrix_exp")
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__ in (*self.READS, *self.WRITES, *self.CHECKED)
+        return func(*args, **kwargs or {})
+
+
+def test_more_searches_and_generations_wait_no_more_for_the_host(atlas_path, unseen, result):
+    def waits(steps):
+        atlas = Atlas.load(atlas_path)
+        stages = Stage(0, steps, 2.0, vertices=100), Stage(2, steps, 1.0, moves="free", reach=2)
+        atlas.config = SegmentationConfig(0.0, evolution=EvolutionConfig(steps), stages=stages)
+        segmenter = atlas.segmenter
+        with torch.no_grad(), Waits() as mode:
+            segmenter.advance(segmenter.locate([segmenter.subject(atlas.appearance_prior.scan(unseen[0]))]), stages)
+        return mode.count
+
+    assert waits(1) == waits(3) > 0
+
+
+def test_a_tuning_step_never_waits_for_the_host(dataset):
+    config = replace(QUICK, reference=replace(QUICK.reference, vertices=300))
+    atlas, cases = Builder(ScanDataModule(DataConfig(str(dataset), cases=1)), config, Cache(), silently).build()
+    arguments = cases, 8, config.tuning.augmentation, Draws(0, CPU)
+    for mode in (Waits(), Waits()):  # The first step makes each grid's matrix.
+        with mode:
+            boundary_loss(atlas.appearance_prior, 0, *arguments) + context_loss(atlas.context, *arguments)
+    assert mode.count == 0

@@ -1,12 +1,19 @@
+import inspect
+import runpy
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import torch
 from support import bean, dice
 from torch.testing import assert_close
 
+from torchmpam import nn
 from torchmpam.geometry import remesh, surface_to_mask
+from torchmpam.geometry.resampling import downsample
+from torchmpam.priors import MeshesLoss
 from torchmpam.registration import register_currents
+from torchmpam.segmentation import Stage
 
 ORACLE = """
 import sys, numpy, torch
@@ -48,3 +55,23 @@ def test_meshes_come_back_as_meshes(meshes_type, atlas, unseen, result):
     for returned in (found, remesh(mesh, 400), atlas.shape_prior.project(mesh), register_currents(mesh, found)):
         assert isinstance(returned, meshes_type)
     assert dice(surface_to_mask(found, unseen[0]), unseen[1]) > 0.96
+
+
+def test_a_pytorch3d_loss_is_an_energy_term(meshes_type, atlas, unseen, result):
+    # The package `pytorch3d.loss` needs the compiled extension, but this file of it does not.
+    path = Path(inspect.getfile(meshes_type)).parents[1] / "loss/mesh_edge_loss.py"
+    edge_loss = runpy.run_path(str(path))["mesh_edge_loss"]
+    taut = atlas.segment(unseen[0], result.surface, terms=[MeshesLoss(edge_loss, 500.0)]).surface
+    assert_close(MeshesLoss(edge_loss).energy(taut, unseen[0]), taut.edge_lengths().square().mean())
+    assert taut.edge_lengths().mean() < 0.97 * result.surface.edge_lengths().mean()
+
+
+def test_layers_and_shape_tools_take_meshes_of_mixed_sizes(meshes_type, atlas, unseen, result):
+    surfaces, scan = [result.surface, remesh(result.surface, 500)], downsample(unseen[0], 5.0)
+    meshes = meshes_type([each.vertices for each in surfaces], [each.faces for each in surfaces])
+    images, layer = scan.channels.expand(2, 1, -1, -1, -1), nn.SegmentationLayer(atlas, [Stage(0, 1, 2.0, vertices=50)])
+    for loss in (nn.AppearanceLoss(atlas), nn.SoftVoxeliser()):
+        assert_close(loss(meshes, images, scan.affine), loss(surfaces, images, scan.affine))
+    assert_close(atlas.shape_prior.log_prob(meshes), atlas.shape_prior.log_prob(surfaces))
+    assert isinstance(layer(images, scan.affine, meshes), meshes_type)
+    assert_close(atlas.shape_prior.posterior(meshes[1]).pose, atlas.shape_prior.posterior(surfaces[1]).pose)

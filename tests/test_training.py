@@ -14,6 +14,8 @@ from support import QUICK, dice
 from torch.testing import assert_close
 
 from torchmpam import Atlas, InputError, Volume, read_volume, write_volume
+from torchmpam.geometry import surface_to_mask
+from torchmpam.nn import SegmentationLayer
 from torchmpam.progress import silently
 from torchmpam.runs.jobs import TrainingJob, parse_job
 from torchmpam.runs.synthetic import synthetic_case
@@ -158,3 +160,22 @@ def test_a_cut_organ_teaches_neither_a_flat_shape_nor_a_boundary_at_the_cut(data
     vertices = cut.surface.vertices
     on_the_cut = vertices[vertices[:, 2] < vertices[:, 2].min() + 1.5].mean(0)
     assert cut.mask.sample(on_the_cut - torch.tensor([0, 0, 20.0])) > 0.99
+
+
+def test_an_atlas_is_trained_on_a_networks_features_and_passes_gradients_back_to_it(dataset, unseen):
+    network = torch.nn.Sequential(torch.nn.Conv3d(1, 3, 3, 2, 1), torch.nn.ReLU())
+    with torch.no_grad():
+        network[0].weight.abs_()
+        network[0].bias.copy_(torch.tensor([1.0, 0.0, -1e6]))  # The last channel is dead.
+
+    def features(scan):
+        return Volume(network(scan.channels.clamp(-200, 300) / 100), scan.affine * torch.tensor([2, 2, 2, 1]))
+
+    module = AtlasModule(replace(QUICK, tuning=TuningConfig(steps=150, rays=24)))
+    trainer = Trainer(max_epochs=-1, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer.fit(module, ScanDataModule(DataConfig(str(dataset), cases=2), features=features))
+    scan, truth = unseen
+    surface = SegmentationLayer(module.atlas)([features(scan)], start=module.atlas.starting_surface(truth))
+    assert dice(surface_to_mask(surface, scan), truth) > 0.93
+    surface.volume().sum().backward()
+    assert network[0].weight.grad.isfinite().all() and network[0].weight.grad.any()

@@ -186,10 +186,10 @@ class Atlas(nn.Module):
     def _subject(self, scan: Scan, terms: Sequence[EnergyTerm], points: Tensor | None) -> Subject:
         if points is None:
             return self.segmenter.subject(scan, terms)
-        correction = BoundaryPoints(points).to(self.shape_prior.mean)
-        if outside := int((~scan.volume.contains(correction.points.to(scan.dtype))).sum()):
+        correction = BoundaryPoints(torch.as_tensor(points).to(self.shape_prior.mean))
+        if outside := int((~scan.volume.contains(correction.points)).sum()):
             raise InputError(f"{outside} boundary point(s) lie outside the scan; check that they are of this scan")
-        return self.segmenter.subject(scan, [*terms, correction], correction.points.mean(0).to(scan.dtype))
+        return self.segmenter.subject(scan, [*terms, correction], correction.points.mean(0))
 
     def save(self, path: AnyPath) -> None:
         """Write one safetensors file, whole or not at all."""
