@@ -17,6 +17,7 @@ import trimesh
 from common import OUT, TASKS, Task, independent_scores, print_table, timed
 
 HEADLINE = ["liver:14", "left-kidney:14", "hippocampus:5"]
+HEADER = ["Organ:scans", "Dice", "ASSD (mm)", "Worst Dice", "ok", "Sound meshes", "Training", "A scan", "Fitting"]
 
 
 def training_set(task: Task, count: int, draw: int, folder: Path) -> Path:
@@ -69,5 +70,4 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", default=HEADLINE)
     parser.add_argument("--config", help="in place of the defaults")
     options = parser.parse_args()
-    header = ["Organ:scans", "Dice", "ASSD (mm)", "Worst Dice", "ok", "Sound meshes", "Training", "A scan", "Fitting"]
-    print_table(header, [measure(row, ["--config", options.config] if options.config else []) for row in options.rows])
+    print_table(HEADER, [measure(row, ["--config", options.config] if options.config else []) for row in options.rows])

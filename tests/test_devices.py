@@ -117,7 +117,9 @@ def test_refining_and_the_layers_stay_on_the_device(atlas_path, unseen, result, 
     images, mesh = scan.channels[None].float().to(gpu), result.surface.to(gpu)
     stages = [Stage(0, 1, 2.0, vertices=50)]
     outputs = [
-        nn.ShapePriorLoss(atlas, stages=stages).to(gpu)(truth.channels[None].float().to(gpu) - 0.5, scan.affine, images),
+        nn.ShapePriorLoss(atlas, stages=stages).to(gpu)(
+            truth.channels[None].float().to(gpu) - 0.5, scan.affine, images
+        ),
         nn.SegmentationLayer(atlas, stages).to(gpu)(images, scan.affine, mesh).vertices,
         nn.SoftVoxeliser()(mesh, images, scan.affine),
         atlas.shape_prior.posterior(result.surface.vertices[:9], range(9)).sample(2).vertices,

@@ -11,6 +11,7 @@ from torchmpam.geometry import surface_to_mask
 from torchmpam.geometry.distances import closest_points
 from torchmpam.geometry.intersections import crossing_faces
 from torchmpam.io import Organ, read_mask, read_points
+from torchmpam.io.labels import predicted_mask
 
 
 def ball(mask, centre, radius):
@@ -59,6 +60,8 @@ def test_each_kind_of_network_output_gives_the_same_mask(kind, unseen, tmp_path)
         "five axes": both[..., None, :],
     }
     nib.save(nib.Nifti1Image(values[kind].numpy(), truth.affine.numpy()), tmp_path / "p.nii")
+    in_memory = truth.with_data(values[kind].reshape(*truth.shape, -1).movedim(-1, 0))
+    assert torch.equal(predicted_mask(in_memory).data, truth.data)
     assert torch.equal(read_mask(tmp_path / "p.nii", Organ(), truth, role="start").data, truth.data)
 
 

@@ -17,6 +17,7 @@ from torchmpam.geometry.resampling import resample_mask
 from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, single
 from torchmpam.geometry.volume import Volume
 from torchmpam.io.files import AnyPath, reading
+from torchmpam.io.labels import predicted_mask
 from torchmpam.io.tensors import FORMAT_VERSION, check_stored, read_tensors, write_tensors
 from torchmpam.priors import (
     MPAM,
@@ -127,10 +128,8 @@ class Atlas(nn.Module):
         """:meth:`segment` for scans of any sizes at once, which keeps a GPU busy."""
         segmenter, blanks = self.segmenter, [None] * len(volumes)
         scans, starts = [self._scan(volume) for volume in volumes], starts or blanks
-        begun, sought, guided = {}, {}, set()
-        for index, (scan, start, own) in enumerate(zip(scans, starts, points or blanks, strict=True)):
-            if start is not None or own is not None:
-                guided.add(index)
+        points, begun, sought = points or blanks, {}, {}
+        for index, (scan, start, own) in enumerate(zip(scans, starts, points, strict=True)):
             if start is not None:
                 begun[index] = self._subject(scan, terms, own), self.starting_surface(start)
             elif own is not None or not scan.lacks_hounsfield_units():
@@ -138,11 +137,13 @@ class Atlas(nn.Module):
         attempts = segmenter.begin(*zip(*begun.values(), strict=True)) if begun else []
         attempts += segmenter.locate(list(sought.values()))
         fits = dict(zip([*begun, *sought], segmenter.finish(attempts) if attempts else [], strict=True))
+        results = {
+            index: Segmentation.of(fit, scans[index].volume, is_there=index in begun or points[index] is not None)
+            for index, fit in fits.items()
+        }
         return [
-            _typed_like(Segmentation.of(fits[index], scan.volume, index in guided), start)
-            if index in fits
-            else Segmentation.nothing(scan.volume, confidence=0.0)
-            for index, (scan, start) in enumerate(zip(scans, starts, strict=True))
+            _typed_like(results.get(index) or Segmentation.nothing(scan.volume, confidence=0.0), starts[index])
+            for index, scan in enumerate(scans)
         ]
 
     @torch.no_grad()
@@ -152,14 +153,13 @@ class Atlas(nn.Module):
 
         Args:
             volume: The scan, in its own units.
-            prediction: A mask or probabilities on any grid; the organ is what is above a half. If that is nothing, the
-                result is :meth:`segment`'s.
+            prediction: A mask, probabilities or logits, on any grid. If empty, the result is :meth:`segment`'s.
             config: When the prediction is believed.
         """
         scan, config = self._scan(volume), config or RefinementConfig()
-        if not isinstance(prediction, Volume) or len(prediction.channels) != 1:
-            raise InputError("a prediction must be a Volume with one channel: the organ's mask or probabilities")
-        mask = resample_mask(prediction.with_data(prediction.channels[0] > 0.5), volume).to(scan.volume.data.device)
+        if not isinstance(prediction, Volume):
+            raise InputError(f"a prediction must be a Volume, got {type(prediction).__name__}")
+        mask = resample_mask(predicted_mask(prediction), volume).to(scan.volume.data.device)
         if not mask.data.any():
             return self.segment(volume)
         fit, belief = refine(self.segmenter, self.segmenter.subject(scan), mask, config)
@@ -230,5 +230,6 @@ class Atlas(nn.Module):
 
 
 def _typed_like(result: Segmentation, start: AnyMesh | Volume | None) -> Segmentation:
-    is_mesh = start is not None and not isinstance(start, Volume)
-    return replace(result, surface=batched_like([result.surface], start)) if is_mesh else result  # type: ignore[arg-type]
+    if start is None or isinstance(start, Volume):
+        return result
+    return replace(result, surface=batched_like([result.surface], start))

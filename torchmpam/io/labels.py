@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from torchmpam.errors import InputError
-from torchmpam.geometry.meshing import largest_piece
 from torchmpam.geometry.resampling import resample_mask
 from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import surface_to_mask
@@ -22,10 +20,6 @@ from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.volumes import read_volume, to_volume
 
 Role = Literal["reference", "prediction", "start"]
-
-# Only a label's largest piece is learned. Shares of the label outside it that are worth a warning, and a refusal:
-_STRAY_WARNING, _STRAY_LIMIT = 0.03, 0.3
-_LEAST_VOXELS = 50
 
 
 @dataclass(frozen=True)
@@ -87,8 +81,10 @@ def read_mask(
                 raise InputError("is a mesh, which as a label must be closed, and have a scan to lie on")
             mask, has_organ = surface_to_mask(surface, grid), True
         else:
-            segments = nrrd.segments(path)
-            mask = _from_segments(path, segments, organ) if segments else _from_map(path, organ, orientation, role)
+            if segments := nrrd.segments(path):
+                mask = _from_segments(path, segments, organ)
+            else:
+                mask = _from_map(_read_map(path, orientation, role), organ, role)
             has_organ = bool(mask.data.any())
             mask = mask if grid is None else resample_mask(mask, grid)
         if role != "prediction" and has_organ and not mask.data.any():
@@ -96,22 +92,19 @@ def read_mask(
     return mask
 
 
-def check_label(mask: Volume, name: str) -> None:
-    """Refuse a label that no closed surface can stand for."""
-    if (count := int(mask.data.count_nonzero())) < _LEAST_VOXELS:
-        found = f"has only {count} voxels of" if count else "does not contain"
-        raise InputError(f"{found} the chosen label; check --label, or leave this case out")
-    stray = 1 - largest_piece(mask.trimmed().data.numpy(force=True)).sum() / count
-    if stray > _STRAY_LIMIT:
-        raise InputError(f"is in large pieces ({stray:.0%} is outside the largest); choose one organ with --label")
-    if stray > _STRAY_WARNING:
-        logging.getLogger(__name__).warning(
-            "%s: %.0f%% of the label is outside its largest piece, and is left out", name, 100 * stray
-        )
+def predicted_mask(prediction: Volume) -> Volume:
+    """The organ in a network's output that has no other: a mask, probabilities or logits, in one channel or two."""
+    return _from_map(prediction, Organ(), "start")
 
 
-def _from_map(path: Path, organ: Organ, orientation: str | None, role: Role) -> Volume:
-    volume = _decided(path, orientation) if role == "start" else read_volume(path, orientation, dtype=None)
+def _read_map(path: Path, orientation: str | None, role: Role) -> Volume:
+    if role == "start" and path.name.lower().endswith(nifti.SUFFIXES):
+        return to_volume(nifti.read(path, orientation, classes=True))
+    return read_volume(path, orientation, dtype=None)
+
+
+def _from_map(volume: Volume, organ: Organ, role: Role) -> Volume:
+    volume = _decided(volume) if role == "start" else volume
     voxels = volume.data.nan_to_num(0.0).round() if volume.data.is_floating_point() else volume.data
     anything, highest = voxels != 0, int(voxels.max())
     # Many editors save one structure as 0 and 255, whatever number the data set gives it.
@@ -127,16 +120,12 @@ def _from_map(path: Path, organ: Organ, orientation: str | None, role: Role) -> 
     return volume.with_data(_any_of(voxels, [value for value in organ.values() if value <= highest]))
 
 
-def _decided(path: Path, orientation: str | None) -> Volume:
+def _decided(volume: Volume) -> Volume:
     """A label map as it is, or else the likeliest class of a network's output. Rounding decides one probability."""
-    if path.name.lower().endswith(nifti.SUFFIXES):
-        volume = to_volume(nifti.read(path, orientation, classes=True))
-    else:
-        volume = read_volume(path, orientation, dtype=None)
-    values = volume.data.nan_to_num(0.0)
+    values = volume.channels.nan_to_num(0.0).squeeze(0)
     are_logits = values.is_floating_point() and values.min() < -0.5 and bool(values.frac().any())
     if values.ndim == 3:
-        return volume.with_data((values > 0).to(torch.uint8)) if are_logits else volume
+        return volume.with_data(values > 0 if are_logits else values)
     if not are_logits and (values.sum(0) - 1).abs().mean() > 0.02:
         raise InputError("has channels that are neither logits nor probabilities that sum to 1; save the organ's alone")
     return volume.with_data(values.max(0).indices)

@@ -73,7 +73,7 @@ class SegmentationLayer(PriorLayer):
         super().__init__()
         self.atlas, self.stages = held(atlas, trainable), stages or atlas.config.stages
         self.atlas.context.requires_grad_(False)
-        self.terms = nn.ModuleList(terms)
+        self.terms, self.held_terms = tuple(terms), nn.ModuleList(terms)
 
     @full_precision()
     def forward(
@@ -85,8 +85,8 @@ class SegmentationLayer(PriorLayer):
         no gradient.
         """
         volumes = as_volumes(images, affines) if isinstance(images, Tensor) else images
-        segmenter, terms = self.atlas.segmenter, list(self.terms)
-        subjects = [segmenter.subject(self.atlas.appearance_prior.scan(volume), terms) for volume in volumes]  # type: ignore[arg-type]
+        segmenter, scans = self.atlas.segmenter, map(self.atlas.appearance_prior.scan, volumes)
+        subjects = [segmenter.subject(scan, self.terms) for scan in scans]
         if start is None:
             with torch.no_grad():
                 starts = [attempt.path[-1] for attempt in segmenter.locate(subjects)]

@@ -59,14 +59,17 @@ class ShapePriorLoss(PriorLayer):
                 too, and so corrects the boundary, and not only the shape.
         """
         odds = [volume.with_data(self._log_odds(volume.data)) for volume in as_volumes(logits, affines)]
-        total = torch.stack([volume.data.flatten()[0] for volume in odds]).sum() * 0
         active = [index for index, volume in enumerate(odds) if (volume.data > 0).any()]
-        masks = [odds[index].with_data(odds[index].data > 0) for index in active]
+        if not active:
+            return 0 * odds[0].data.sigmoid().sum()
         scans = None if images is None else as_volumes(images, torch.stack([volume.affine for volume in odds]))
-        targets = self.targets(masks, scans and [scans[index] for index in active]) if active else []
-        for index, target in zip(active, targets, strict=True):
-            total = total + self._loss(odds[index], target.data.to(total.dtype))
-        return total / len(odds)
+        if scans and scans[0].shape != odds[0].shape:
+            raise InputError(f"the images must be on the logits' grid of {odds[0].shape}, got {scans[0].shape}")
+        masks = [odds[index].with_data(odds[index].data > 0) for index in active]
+        targets = self.targets(masks, scans and [scans[index] for index in active])
+        return torch.stack([self._loss(odds[n], each) for n, each in zip(active, targets, strict=True)]).sum() / len(
+            odds
+        )
 
     @torch.no_grad()
     @full_precision()
@@ -100,9 +103,9 @@ class ShapePriorLoss(PriorLayer):
         logits, own = logits.to(torch.promote_types(logits.dtype, torch.float32)), self.channel % len(logits)
         return logits[own] - (torch.cat([logits[:own], logits[own + 1 :]]).logsumexp(0) if len(logits) > 1 else 0)
 
-    def _loss(self, odds: Volume, target: Tensor) -> Tensor:
+    def _loss(self, odds: Volume, organ: Volume) -> Tensor:
         smoothing = _SMOOTHING * 4 / 3 * torch.pi * self.atlas.shape_prior.radius**3 / odds.voxel_volume
-        target, probabilities = target.to(odds.data.device), odds.data.sigmoid()
+        target, probabilities = organ.data.to(odds.data), odds.data.sigmoid()
         dice = (2 * (probabilities * target).sum() + smoothing) / ((probabilities + target).sum() + smoothing)
         return F.binary_cross_entropy_with_logits(odds.data, target) + 1 - dice
 

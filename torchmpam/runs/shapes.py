@@ -16,10 +16,10 @@ from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import world_grid
 from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.io import Organ, read_mask, read_surface, surfaces, write_surface
+from torchmpam.io.checks import check_label
 from torchmpam.io.datasets import declared_in
 from torchmpam.io.files import check_outputs, for_all, naming, replacing
 from torchmpam.io.folders import find_cases
-from torchmpam.io.labels import check_label
 from torchmpam.io.tables import write_table
 from torchmpam.priors import ShapeConfig, ShapeModel
 from torchmpam.priors.shape.quality import Curves, shape_curves

@@ -11,8 +11,8 @@ from pytorch_lightning import LightningDataModule
 from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
 from torchmpam.io import Case, Dataset, Organ, read_dataset, read_mask, read_volume
+from torchmpam.io.checks import check_label
 from torchmpam.io.files import for_all, naming
-from torchmpam.io.labels import check_label
 from torchmpam.priors.intensity import looks_like_ct
 from torchmpam.progress import ForEach
 from torchmpam.training.config import DataConfig
