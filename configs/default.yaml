@@ -72,7 +72,7 @@ atlas:
     probes: 64
     hidden: 192
   tuning:
-    steps: 1500
+    steps: 1200
     cases: 4
     rays: 80
     points: 96
@@ -81,6 +81,7 @@ atlas:
     context_decay: 0.1
     augmentation:
       tilt: 0.25
+      slip: 0.4
       turn: 0.15
       stretch: 0.12
       gain: 0.25

@@ -57,7 +57,7 @@ class TuningConfig(Settings):
         augmentation: The random changes to the training scans.
     """
 
-    steps: int = 1500
+    steps: int = 1200
     cases: int = 4
     rays: int = 80
     points: int = 96

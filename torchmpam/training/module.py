@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,8 @@ class AtlasModule(LightningModule):
         draw = self.global_step * self.trainer.world_size + self.global_rank
         draws = Draws(self.config.seed * 1_000_003 + draw, self.device)
         cases = [self.cases[(draw * tuning.cases + k) % len(self.cases)] for k in range(tuning.cases)]
-        augmentation, prior = tuning.augmentation, atlas.appearance_prior
+        augmentation = replace(tuning.augmentation, slip=tuning.augmentation.slip / len(self.cases) ** 0.25)
+        prior = atlas.appearance_prior
         with full_precision():
             losses = {"context": context_loss(atlas.context, cases, tuning.points, augmentation, draws)}
             if isinstance(prior, MPAM):

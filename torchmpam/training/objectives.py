@@ -7,13 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchmpam.geometry.pairwise import nearest
 from torchmpam.geometry.transforms import rotation_matrix, transform_points
 from torchmpam.priors.appearance.context import NEAR, ContextModel
 from torchmpam.priors.appearance.mpam import MPAM
 from torchmpam.priors.appearance.outline import mask_endings
 from torchmpam.priors.appearance.rays import cast_rays
+from torchmpam.registration.gmm import spread_of
 from torchmpam.settings import Settings
 from torchmpam.training.cases import TuningCase
+
+_PLACES = 500  # The reference's first vertices are an even sample of it.
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class AugmentationConfig(Settings):
 
     Args:
         tilt: Of a ray's direction, in radians.
+        slip: Of the place on the reference that a ray is taken to be from, as a share of the reference's spread.
+            Without it, the MPAM learns each training scan's quirks by place. With K scans, it is K^(1/4) times less.
         turn: Of the whole scan, for the context model, in radians about each axis.
         stretch: Of log length.
         gain: Of log contrast.
@@ -32,6 +38,7 @@ class AugmentationConfig(Settings):
     """
 
     tilt: float = 0.25
+    slip: float = 0.4
     turn: float = 0.15
     stretch: float = 0.12
     gain: float = 0.25
@@ -40,7 +47,7 @@ class AugmentationConfig(Settings):
     washout: float = 0.25
     noise: float = 0.06
 
-    may_be_zero = ("tilt", "turn", "stretch", "gain", "bias", "bend", "washout", "noise")
+    may_be_zero = ("tilt", "slip", "turn", "stretch", "gain", "bias", "bend", "washout", "noise")
 
 
 class Draws:
@@ -77,7 +84,9 @@ def boundary_loss(
         vertices.append(vertex)
     values, organs = _wash_out(torch.cat(rays), organs[:, None, None], config, draws)
     varied = _vary_intensities(values - organs, config, draws)
-    predicted = mpam(scale, varied, torch.cat(vertices))
+    places = mpam.vertices[torch.cat(vertices)]
+    places = places + config.slip * spread_of(mpam.vertices) * draws.normal(*places.shape)
+    predicted = mpam(scale, varied, nearest(places, mpam.vertices[:_PLACES]))
     return -(torch.cat(truth) * predicted).sum(-1).mean()
 
 
