@@ -93,6 +93,8 @@ def test_markups_are_read_in_their_space_and_unit(tmp_path):
     for fields, cause in (({"coordinateSystem": "IJK"}, "in LPS or RAS"), ({"type": "ROI"}, "marks no boundary")):
         with pytest.raises(InputError, match=cause):
             read_points(markups(path, points, **fields))
+    with pytest.raises(InputError, match=r"a point at \[nan"):
+        read_points(markups(path, points * torch.nan))
     with pytest.raises(InputError, match="no placed point"):
         read_points(markups(path, points[:0]))
 

@@ -1,9 +1,12 @@
 """Points from 3D Slicer's markups files."""
 
 import json
+import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from msgspec import Struct, convert, field
 from torch import Tensor
 
 from torchmpam.errors import InputError
@@ -16,21 +19,42 @@ _TO_RAS = {"LPS": torch.from_numpy(FLIP_LPS).diagonal()[:3], "RAS": torch.ones(3
 _UNITS = {"mm": 1.0, **MILLIMETRES}
 
 
+class _Point(Struct, rename="camel"):
+    position: list[float] = field(default_factory=list)
+    position_status: str = "defined"
+
+
+class _Markup(Struct, rename="camel"):
+    type: str = "Fiducial"
+    coordinate_system: str = "LPS"
+    coordinate_units: str | tuple[str, str, str] = "mm"
+    """A coded entry begins with the unit's symbol."""
+    control_points: list[_Point] = field(default_factory=list)
+
+
+class _File(Struct):
+    markups: list[_Markup]
+
+
 def read_points(path: AnyPath) -> Tensor:
     """``(N, 3)`` RAS mm: the placed control points of every point list, line and curve in a ``.mrk.json`` file."""
-    points = []
     with reading(path, "a 3D Slicer markups file"):
-        for markup in json.loads(Path(path).read_bytes())["markups"]:
-            space, unit = markup.get("coordinateSystem", "LPS").strip().upper(), markup.get("coordinateUnits", "mm")
-            unit = (unit if isinstance(unit, str) else unit[0]).strip().lower()  # It may be a coded entry.
-            if space not in _TO_RAS or unit not in _UNITS:
-                raise InputError(f"is in {space} and {unit}; save it in LPS or RAS, and in mm")
-            if markup.get("type", "").lower() in ("roi", "plane"):
-                raise InputError(f"holds a {markup['type']}, which marks no boundary; save only points and curves")
-            placed = [
-                p for p in markup.get("controlPoints", []) if p.get("positionStatus", "defined").lower() == "defined"
-            ]
-            points += [torch.tensor(each["position"]).view(3) * _TO_RAS[space] * _UNITS[unit] for each in placed]
+        markups = convert(json.loads(Path(path).read_bytes()), _File, strict=False).markups
+        points = [point for markup in markups for point in _placed(markup)]
         if not points:
             raise InputError("has no placed point; add some on the organ's boundary")
         return torch.stack(points).float()
+
+
+def _placed(markup: _Markup) -> Iterator[Tensor]:
+    space, units = markup.coordinate_system.strip().upper(), markup.coordinate_units
+    unit = (units if isinstance(units, str) else units[0]).strip().lower()
+    if space not in _TO_RAS or unit not in _UNITS:
+        raise InputError(f"is in {space} and {unit}; save it in LPS or RAS, and in mm")
+    if markup.type.lower() in ("roi", "plane"):
+        raise InputError(f"holds a {markup.type}, which marks no boundary; save only points and curves")
+    for point in markup.control_points:
+        if point.position_status.strip().lower() == "defined":
+            if len(point.position) != 3 or not all(map(math.isfinite, point.position)):
+                raise InputError(f"has a point at {point.position}; place it again")
+            yield torch.tensor(point.position) * _TO_RAS[space] * _UNITS[unit]

@@ -84,7 +84,7 @@ class AtlasModule(LightningModule):
         draw = self.global_step * self.trainer.world_size + self.global_rank
         draws = Draws(self.config.seed * 1_000_003 + draw, self.device)
         cases = [self.cases[(draw * tuning.cases + k) % len(self.cases)] for k in range(tuning.cases)]
-        augmentation = replace(tuning.augmentation, slip=tuning.augmentation.slip / len(self.cases) ** 0.25)
+        augmentation = replace(tuning.augmentation, slip=tuning.augmentation.slip / len(self.cases) ** 0.5)
         prior = atlas.appearance_prior
         with full_precision():
             losses = {"context": context_loss(atlas.context, cases, tuning.points, augmentation, draws)}

@@ -27,7 +27,7 @@ class AugmentationConfig(Settings):
     Args:
         tilt: Of a ray's direction, in radians.
         slip: Of the place on the reference that a ray is taken to be from, as a share of the reference's spread.
-            Without it, the MPAM learns each training scan's quirks by place. With K scans, it is K^(1/4) times less.
+            Without it, the MPAM learns each training scan's quirks by place. With K scans, it is √K times less.
         turn: Of the whole scan, for the context model, in radians about each axis.
         stretch: Of log length.
         gain: Of log contrast.
