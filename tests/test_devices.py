@@ -77,6 +77,7 @@ def gpu(monkeypatch):
         "__new__",
         lambda cls, data, *args, **kwargs: placed(parameter(cls, data, *args, **kwargs), is_there(data)),
     )
+    monkeypatch.setattr(torch.Tensor, "as_subclass", lambda tensor, _: tensor)  # It would drop the mark.
     with PretendGpu():
         yield CUDA
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmpam.geometry.transforms import homogeneous, transform_points
 from torchmpam.geometry.volume import Volume
 
-_SLAB_VOXELS = 2**22
+_SLAB_VOXELS = 2**21
 
 
 def gaussian_matrix(positions: Tensor, size: int, sigma: float) -> Tensor:
@@ -41,9 +41,7 @@ def downsample(volume: Volume, spacing: float, convert: Callable[[Tensor], Tenso
         spacing: The resolution wanted.
         convert: Turns voxels into floats. It gets a slab at a time, so a large scan is never copied whole.
     """
-    strides = volume.data.stride()[-3:]
-    if strides[0] < strides[2]:  # As read from most files: slabs are contiguous along the last axis.
-        volume = Volume(volume.data.transpose(-1, -3), volume.affine[:, [2, 1, 0, 3]])
+    volume = volume.in_memory_order()
     like = convert(volume.data[..., :1, :1, :1])
     steps = (spacing / volume.spacing).clamp_min(1)
     matrices, origin = [], []
@@ -55,8 +53,12 @@ def downsample(volume: Volume, spacing: float, convert: Callable[[Tensor], Tenso
         sigma = 0.5 * (step**2 - 1) ** 0.5
         weights = gaussian_matrix(positions, size, sigma) if sigma > 0.5 else _linear(positions, size)
         matrices.append((weights / weights.sum(1, keepdim=True)).to(like))
-    slabs = volume.data.split(max(1, _SLAB_VOXELS // (volume.shape[1] * volume.shape[2])), -3)
-    planes = torch.cat([_filter_planes(convert(slab), matrices) for slab in slabs], -3)
+    # Filled in place: results kept between the slabs' buffers would fragment the heap to several times its size.
+    planes = like.new_empty(*volume.data.shape[:-2], len(matrices[1]), len(matrices[2]))
+    count = max(1, _SLAB_VOXELS // (volume.shape[1] * volume.shape[2]))
+    for first in range(0, volume.shape[0], count):
+        slab = ..., slice(first, first + count), slice(None), slice(None)
+        planes[slab] = _filter_planes(convert(volume.data[slab]), matrices)
     return Volume(_filter_first(planes, matrices[0]), volume.affine @ homogeneous(steps.diag(), torch.stack(origin)))
 
 

@@ -203,7 +203,7 @@ def batched_like(surfaces: list[Surface], mesh: AnyMesh) -> Any:
 
 def stacked_like(values: Sequence[Tensor], mesh: AnyMesh) -> Tensor:
     """Stack a value for each single surface of a batch, in the batch's shape."""
-    stack = torch.stack(list(values))
+    stack = torch.stack(list(values)) if len(values) > 1 else values[0][None]  # A mask is too large to copy idly.
     return stack.view(mesh.vertices.shape[:-2] + stack.shape[1:]) if isinstance(mesh, Surface) else stack
 
 

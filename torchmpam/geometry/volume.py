@@ -116,6 +116,11 @@ class Volume:
         values = F.grid_sample(batch, grid.view(parts, 1, 1, -1, 3), mode, padding, align_corners=False)
         return values.movedim(1, -1).reshape(points.shape[:-1] + self.data.shape[:-3])
 
+    def in_memory_order(self) -> Volume:
+        """A view whose last axis is the contiguous one; in most files it is the first."""
+        first, _, last = self.data.stride()[-3:]
+        return Volume(self.data.transpose(-1, -3), self.affine[:, [2, 1, 0, 3]]) if first < last else self
+
     def crop(self, start: Sequence[int], stop: Sequence[int]) -> Volume:
         """A view of the voxels from ``start`` up to ``stop``."""
         shift = homogeneous(torch.eye(3, dtype=torch.float64), torch.tensor(start, dtype=torch.float64))

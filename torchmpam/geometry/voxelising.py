@@ -59,7 +59,7 @@ def _occupancy(surface: Surface, grid: Volume, width: float) -> Tensor:
 def _inside(surface: Surface, grid: Volume) -> Tensor:
     """Count signed crossings along the last axis: the winding number. A part folded inside out is outside."""
     mask = grid.with_data(torch.zeros_like(grid.channels[0], dtype=torch.bool, device=surface.vertices.device))
-    box = mask.around(surface.vertices, 0.0)
+    box = mask.in_memory_order().around(surface.vertices, 0.0)
     vertices = surface.vertices.detach().double()
     vertices = transform_points(box.affine.inverse().to(vertices), vertices) + vertices.new_tensor(_NUDGE)
     triangles = vertices[surface.faces]
@@ -76,7 +76,7 @@ def _inside(surface: Surface, grid: Volume) -> Tensor:
     first_voxel = depth.ceil().clamp(0, box.shape[2]).long()
     crossings.index_put_((*column.unbind(1), first_voxel), areas[:, 0].sign().to(torch.int8), accumulate=True)
     entering = -Surface(vertices, surface.topology).volume().sign().to(torch.int8)
-    box.data.copy_(crossings.cumsum(2, dtype=torch.int8)[..., :-1] * entering > 0)
+    box.data.copy_(crossings.cumsum_(2).mul_(entering)[..., :-1] > 0)
     return mask.data
 
 

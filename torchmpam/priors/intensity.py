@@ -99,7 +99,7 @@ class Scan:
 
     def _normalise(self, voxels: Tensor) -> Tensor:
         low, high = self._window
-        return ((voxels - (low + high) / 2).to(self.dtype) * (4 / (high - low))).clamp(-2, 2).nan_to_num(0.0)
+        return (voxels.to(self.dtype) - (low + high) / 2).mul_(4 / (high - low)).clamp_(-2, 2).nan_to_num_(0.0)
 
 
 def looks_like_ct(volume: Volume) -> bool:
