@@ -24,8 +24,8 @@ def dice(folders: str) -> list[float]:
 figure = Figure(figsize=(11, 3.6), layout="constrained")
 for axes, (organ, counts) in zip(figure.subplots(1, 3), COUNTS.items(), strict=True):
     axes.plot(counts, [dice(f"{organ}-{count}-0")[0] for count in counts], "o-", label="torchmpam")
-    others = [(count, value) for count in counts for value in dice(f"{organ}-{count}-[1-9]")]
-    axes.plot(*zip(*others, strict=True), "x", color="tab:blue", label="other training scans")
+    if others := [(count, value) for count in counts for value in dice(f"{organ}-{count}-[1-9]")]:
+        axes.plot(*zip(*others, strict=True), "x", color="tab:blue", label="other training scans")
     for peer, (name, colour) in PEERS.items():
         known = ELSEWHERE.get((peer, organ), {})
         best = {n: max([*dice(f"{peer}-{organ}-{n}"), known.get(n, 0)]) for n in counts}
