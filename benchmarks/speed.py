@@ -3,8 +3,8 @@
     python benchmarks/accuracy.py liver:14 hippocampus:5     # the atlases that the rows use
     python benchmarks/speed.py [--device cuda] [ROW ...]
 
-Each row runs in a process of its own, whose peak memory is read before the peer starts. The training rows take a quarter
-of an hour, and run only when named. Needs the `dev` extra.
+Each row runs in a process of its own, whose peak memory is read before the peer starts. The training rows take a
+quarter of an hour, and run only when named. Needs the `dev` extra.
 """
 
 import argparse

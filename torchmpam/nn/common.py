@@ -7,9 +7,11 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchmpam.atlas import Atlas
 from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
 from torchmpam.io.grids import FLIP_LPS
+from torchmpam.priors import ShapeModel
 
 Prior = TypeVar("Prior", bound=nn.Module)
 
@@ -28,6 +30,10 @@ class PriorLayer(nn.Module):
 def held(prior: Prior, trainable: bool) -> Prior:
     """The prior itself, thawed, or else a frozen copy, which optimisers and DDP pass over."""
     return (prior if trainable else deepcopy(prior)).requires_grad_(trainable)
+
+
+def shape_of(prior: Atlas | ShapeModel) -> ShapeModel:
+    return prior.shape_prior if isinstance(prior, Atlas) else prior
 
 
 def as_volumes(batch: Tensor, affines: Tensor | None = None) -> list[Volume]:

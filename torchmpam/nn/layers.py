@@ -12,7 +12,7 @@ from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, stacked, 
 from torchmpam.geometry.transforms import homogeneous, rotation_matrix
 from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import soft_mask
-from torchmpam.nn.common import PriorLayer, as_volumes, held
+from torchmpam.nn.common import PriorLayer, as_volumes, held, shape_of
 from torchmpam.priors import EnergyTerm, ShapeModel
 from torchmpam.segmentation.fitting import Stage
 
@@ -27,7 +27,7 @@ class ShapeDecoder(PriorLayer):
 
     def __init__(self, prior: Atlas | ShapeModel, trainable: bool = False) -> None:
         super().__init__()
-        self.shape = held(prior.shape_prior if isinstance(prior, Atlas) else prior, trainable)
+        self.shape = held(shape_of(prior), trainable)
 
     @property
     def n_coefficients(self) -> int:

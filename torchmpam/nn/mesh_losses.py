@@ -9,7 +9,7 @@ from torchmpam.atlas import Atlas
 from torchmpam.errors import InputError
 from torchmpam.geometry.surface import AnyMesh, unbatched
 from torchmpam.geometry.volume import Volume
-from torchmpam.nn.common import PriorLayer, as_volumes, held
+from torchmpam.nn.common import PriorLayer, as_volumes, held, shape_of
 from torchmpam.priors import ShapeModel
 
 
@@ -23,7 +23,7 @@ class ShapeLoss(PriorLayer):
 
     def __init__(self, prior: Atlas | ShapeModel, trainable: bool = False) -> None:
         super().__init__()
-        self.shape = held(prior.shape_prior if isinstance(prior, Atlas) else prior, trainable)
+        self.shape = held(shape_of(prior), trainable)
 
     def forward(self, meshes: AnyMesh) -> Tensor:
         return self.shape.energy(meshes).mean() / self.shape.config.independent_points
