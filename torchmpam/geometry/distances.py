@@ -29,10 +29,14 @@ def closest_points(points: Tensor, surface: Surface) -> tuple[Tensor, Tensor]:
     return (weights[..., None] * surface.vertices[surface.faces[faces]]).sum(-2), F.normalize(normals[faces], dim=-1)
 
 
+def distances_to(points: Tensor, surface: Surface) -> Tensor:
+    """``(N,)`` mm from each point to a single surface."""
+    return (points - closest_points(points, surface)[0]).norm(dim=-1)
+
+
 def surface_distance(first: Surface, second: Surface) -> Tensor:
     """The mean of each surface's vertices' distances to the other, over both directions."""
-    pairs = (first.vertices, second), (second.vertices, first)
-    return torch.stack([(own - closest_points(own, other)[0]).norm(dim=-1).mean() for own, other in pairs]).mean()
+    return (distances_to(first.vertices, second).mean() + distances_to(second.vertices, first).mean()) / 2
 
 
 def _closest_to_origin(corners: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """How a layer holds a prior, and how it reads a network's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any, Self, TypeVar
 
@@ -36,8 +36,10 @@ def shape_of(prior: Atlas | ShapeModel) -> ShapeModel:
     return prior.shape_prior if isinstance(prior, Atlas) else prior
 
 
-def as_volumes(batch: Tensor, affines: Tensor | None = None) -> list[Volume]:
+def as_volumes(batch: Tensor | Sequence[Volume], affines: Tensor | None = None) -> list[Volume]:
     """Each item of ``(B, C, D, H, W)`` with its affine to RAS mm, which a ``MetaTensor`` carries itself."""
+    if not isinstance(batch, Tensor):
+        return list(batch)
     if batch.ndim != 5:
         raise InputError(f"a batch must be (B, C, D, H, W), got shape {tuple(batch.shape)}")
     meta: dict[str, Any] = getattr(batch, "meta", {})

@@ -84,7 +84,7 @@ class SegmentationLayer(PriorLayer):
         ``start`` has a mesh for each, and gives the result its type. Without it the organ is first sought, which passes
         no gradient.
         """
-        volumes = as_volumes(images, affines) if isinstance(images, Tensor) else images
+        volumes = as_volumes(images, affines)
         segmenter, scans = self.atlas.segmenter, map(self.atlas.appearance_prior.scan, volumes)
         subjects = [segmenter.subject(scan, self.terms) for scan in scans]
         if start is None:

@@ -43,7 +43,7 @@ class AppearanceLoss(PriorLayer):
 
     def forward(self, meshes: AnyMesh, images: Tensor | Sequence[Volume], affines: Tensor | None = None) -> Tensor:
         """B meshes in ``(B, C, D, H, W)`` images with their affines, or in B volumes, in the atlas's own units."""
-        surfaces, volumes = unbatched(meshes), as_volumes(images, affines) if isinstance(images, Tensor) else images
+        surfaces, volumes = unbatched(meshes), as_volumes(images, affines)
         if len(surfaces) != len(volumes):
             raise InputError(f"each mesh needs an image, got {len(surfaces)} meshes and {len(volumes)} images")
         energies = torch.stack(list(map(self.appearance.energy, surfaces, volumes)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchmpam.geometry.distances import closest_points
+from torchmpam.geometry.distances import distances_to
 from torchmpam.geometry.meshing import solid_piece
 from torchmpam.geometry.pairwise import kernel_sum, nearest
 from torchmpam.geometry.resampling import downsample
@@ -74,7 +74,7 @@ def with_detail(mask: Volume, surface: Surface, prediction: Volume, belief: Tens
     points = transform_points(box.affine.to(surface.vertices), voxels.to(surface.vertices))
     believed = belief[nearest(points, surface.vertices)] > 0.75
     voxels, points = voxels[believed], points[believed]
-    kept = voxels[(points - closest_points(points, surface)[0]).norm(dim=1) < tolerance].unbind(1)
+    kept = voxels[distances_to(points, surface) < tolerance].unbind(1)
     box.data[kept] = theirs.data[kept]
     # A scan's edge can cut one organ into several pieces, and a hollow into a cavity.
     if box.data.any() and mask.contains(surface.vertices).all():
@@ -108,10 +108,8 @@ def _belief(own: Surface, traced: Surface, view: View, config: RefinementConfig)
     radius, finest = own.radius(), len(view.levels) - 1
     supports = torch.stack([view.evidence(each, finest).support(1.0) for each in (traced, own)], -1)
     supports = supports * view.levels[0].contains(own.vertices)[:, None]
-    gaps = torch.stack(
-        [(a.vertices - closest_points(a.vertices, b)[0]).norm(dim=1) for a, b in ((own, traced), (traced, own))]
-    )
-    is_far = (gaps.amax(0) > config.far * radius).to(supports)[:, None]
+    gaps = distances_to(own.vertices, traced).maximum(distances_to(traced.vertices, own))
+    is_far = (gaps > config.far * radius).to(supports)[:, None]
     values = torch.cat([supports, is_far, torch.ones_like(is_far)], 1)
     theirs, ours, far, count = kernel_sum(own.vertices, own.vertices, values, config.patch * radius).unbind(1)
     strays = (4 * far / count).clamp_max(1)
