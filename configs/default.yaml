@@ -68,9 +68,10 @@ atlas:
     variance_kept: 1.0
   context:
     cell: 0.08
-    levels: 4
+    levels: 3
     probes: 64
     hidden: 192
+    standardised: true
   tuning:
     steps: 1200
     cases: 4
@@ -80,9 +81,10 @@ atlas:
     context_rate: 0.004
     context_decay: 0.1
     augmentation:
-      tilt: 0.25
+      tilt: 0.2
       slip: 0.4
       turn: 0.15
+      slide: 0.3
       stretch: 0.12
       gain: 0.25
       bias: 0.04
@@ -90,7 +92,7 @@ atlas:
       washout: 0.25
       noise: 0.06
   segmentation:
-    convincing: 0.6
+    convincing: 0.7
     nearby: 3
     elsewhere: 2
     evolution:

@@ -6,10 +6,12 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from torchmpam import Atlas, Volume
-from torchmpam.geometry import remesh
-from torchmpam.priors import Normalisation, Scan
+from torchmpam.geometry import mask_to_surface, remesh
+from torchmpam.geometry.volume import world_grid
+from torchmpam.priors import ContextConfig, ContextModel, Normalisation, Scan
 from torchmpam.priors.appearance.evidence import Evidence
 from torchmpam.priors.appearance.modes import ProfileModes
+from torchmpam.priors.appearance.rays import organ_intensity
 from torchmpam.training.appearance import transfer_posteriors
 
 
@@ -84,3 +86,52 @@ def test_energy_is_differentiable_in_the_vertices_and_the_voxels(atlas_path, uns
         return prior.energy(moved, Volume(voxels + amounts[1] * ripple, scan.affine))
 
     assert gradcheck(energy, torch.tensor([0.7, 0.3], dtype=torch.float64, requires_grad=True), eps=1e-7, rtol=5e-3)
+
+
+def test_the_context_model_ignores_each_levels_brightness_and_contrast():
+    context, readings = ContextModel(ContextConfig(levels=2, probes=16), (2.0, 4.0), 2), 30 * torch.randn(5, 2, 16, 2)
+    changed = readings * (1 + torch.rand(5, 2, 1, 2)) + 30 * torch.randn(5, 2, 1, 2)
+    assert_close(context(changed.flatten(1, 2)), context(readings.flatten(1, 2)), atol=1e-4, rtol=0)
+    assert (context(readings.flip(2).flatten(1, 2)).position - context(readings.flatten(1, 2)).position).norm() > 0.01
+
+
+def test_the_organs_intensity_follows_shading_but_not_a_lesion():
+    surface = ellipsoid((90.0, 60.0, 60.0))
+    grid = world_grid(surface.vertices, 4.0, 10.0)
+    points = grid.points()
+    lesion = (points - torch.tensor([0.0, 46, 0])).norm(dim=-1) < 16
+    level = grid.with_data((points[..., 0] / 200 - 2 * lesion)[None])
+    assert_close(organ_intensity(level, surface, True)[:, 0], surface.vertices[:, 0] / 200, atol=0.15, rtol=0)
+    assert_close(organ_intensity(level, surface, False), torch.zeros(len(surface.vertices), 1), atol=0.03, rtol=0)
+
+
+def test_the_shaded_intensity_is_differentiable():
+    surface = ellipsoid(subdivisions=0, dtype=torch.float64)
+    grid = world_grid(surface.vertices, 30.0)
+    assert gradcheck(
+        lambda voxels, vertices: organ_intensity(grid.with_data(voxels), surface.with_vertices(vertices), True),
+        (
+            0.2 * torch.randn(1, *grid.shape).double().requires_grad_(),
+            (surface.vertices + torch.randn(12, 3)).requires_grad_(),
+        ),
+        fast_mode=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_other"),
+    [("MR", False), ("padded MR", False), ("centred MR", False), ("CT", True), ("clipped CT", True)],
+)
+def test_an_mr_atlas_tells_ct_from_mr(unseen, kind, is_other):
+    ct, surface = unseen[0].to(torch.float32), mask_to_surface(unseen[1], 200)
+    mr = 2.5 * (ct.data + 200).clamp_min(0) * torch.linspace(0.6, 1.4, ct.shape[0])[:, None, None]
+    normalisation = Normalisation.of_case(ct.with_data(mr), surface, by_scan=True)
+    data = {
+        "MR": mr,
+        "padded MR": mr.masked_fill(mr == 0, -100),
+        "centred MR": mr - 500,
+        "CT": ct.data,
+        "clipped CT": ct.data.clamp(-125, 275),
+    }
+    assert Scan(ct.with_data(data[kind]), normalisation).is_other_modality() == is_other
+    assert not Scan(ct, Normalisation.of_case(ct, surface, by_scan=True)).is_other_modality()

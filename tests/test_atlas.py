@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torchmpam import Atlas, InputError, Volume
 from torchmpam.geometry import remesh
 from torchmpam.geometry.intersections import crossing_faces
+from torchmpam.io.tensors import FORMAT_VERSION
 from torchmpam.priors import EnergyTerm
 from torchmpam.runs.synthetic import synthetic_case
 from torchmpam.segmentation import EvolutionConfig, evolve
@@ -155,10 +156,21 @@ def test_a_batch_gives_what_each_scan_gives_alone(atlas, unseen, result, device)
         assert (found.surface.vertices.cpu() - alone.surface.vertices).norm(dim=1).mean() < 0.1
 
 
-def test_an_atlas_and_a_checkpoint_of_format_1_open_whole():
-    stored = Path(__file__).parent / "stored"
-    atlas, tensors = Atlas.load(stored / "format-1.safetensors"), load_file(stored / "format-1.safetensors")
-    assert_close(atlas.state_dict(), tensors, atol=0, rtol=0)
-    assert_close(AtlasModule.resumed(stored / "format-1.ckpt").atlas.state_dict(), tensors, atol=0, rtol=0)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_an_atlas_and_a_checkpoint_of_each_format_open_whole(version):
+    stored = Path(__file__).parent / "stored" / f"format-{version}.safetensors"
+    atlas, resumed = Atlas.load(stored), AtlasModule.resumed(stored.with_suffix(".ckpt")).atlas
+    for each in (atlas, resumed):
+        assert_close(each.state_dict(), load_file(stored), atol=0, rtol=0)
+        assert each.context.config.standardised == (version > 1)
     scan, truth = synthetic_case(0)
     assert dice(atlas.segment(scan, truth).mask, truth) > 0.93
+
+
+def test_an_old_atlas_means_the_same_when_saved_again(tmp_path):
+    old = Atlas.load(Path(__file__).parent / "stored" / "format-1.safetensors")
+    old.save(tmp_path / "again.mpam")
+    readings = torch.randn(5, old.context.config.levels * old.context.config.probes, 1)
+    assert_close(
+        Atlas.load(tmp_path / "again.mpam").context(readings).position, old.context.network(readings[..., 0])[:, :3]
+    )

@@ -57,8 +57,8 @@ class Summary:
     profiles_kept: float = 0.0
     registration_dice: float = 0.0
     """The mean overlap of the registered reference with the training labels."""
-    signs: Signs = field(default_factory=lambda: Signs(1.0, 1.0))
-    """The training scans' own, against which confidence is measured."""
+    signs: Signs = field(default_factory=lambda: Signs(1.0, 1.0, 1.0))
+    """Those expected of a new scan, against which confidence is measured."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Atlas(nn.Module):
         for index, (scan, start, own) in enumerate(zip(scans, starts, points, strict=True)):
             if start is not None:
                 begun[index] = self._subject(scan, terms, own), self.starting_surface(start)
-            elif own is not None or not scan.lacks_hounsfield_units():
+            elif own is not None or not scan.is_other_modality():
                 sought[index] = self._subject(scan, terms, own)
         attempts = segmenter.begin(*zip(*begun.values(), strict=True)) if begun else []
         attempts += segmenter.locate(list(sought.values()))
@@ -213,6 +213,8 @@ class Atlas(nn.Module):
         if "appearance" not in description:
             raise InputError("is a shape model alone, which cannot segment; give an atlas from `torchmpam train`")
         stored = msgspec.convert(description, _Description)
+        if stored.version < 2:
+            stored = _from_format_1(stored)
 
         def own(module: str) -> dict[str, Any]:
             places = {name: name.rpartition(".") for name in tensors}
@@ -227,6 +229,14 @@ class Atlas(nn.Module):
         atlas = cls(shape, appearance, context.to(shape.mean.dtype), stored.segmentation, stored.summary)
         atlas.load_state_dict(tensors)
         return atlas
+
+
+def _from_format_1(stored: _Description) -> _Description:
+    """Its context model reads raw intensities, so it agrees far less with new scans than its stored sign says."""
+    signs = stored.summary.signs._replace(context=0.2 * stored.summary.signs.context)
+    return replace(
+        stored, context=replace(stored.context, standardised=False), summary=replace(stored.summary, signs=signs)
+    )
 
 
 def _typed_like(result: Segmentation, start: AnyMesh | Volume | None) -> Segmentation:

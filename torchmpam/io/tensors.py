@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmpam.errors import InputError
 from torchmpam.io.files import AnyPath, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _KEY = "torchmpam"
 

@@ -30,11 +30,13 @@ class Normalisation:
         by_scan: Whether each scan is first standardised by its own foreground, as MR needs. CT keeps its units.
         low: The window's lower end, for each channel.
         high: Its upper end.
+        never_ct: Whether no training scan had values like CT's, so that one which has is of another modality.
     """
 
     by_scan: bool
     low: tuple[float, ...]
     high: tuple[float, ...]
+    never_ct: bool = False
 
     @classmethod
     def of_case(cls, volume: Volume, surface: Surface, by_scan: bool) -> Normalisation:
@@ -49,13 +51,14 @@ class Normalisation:
         if not (high > low).any() or (high - low).isnan().any():
             raise InputError("the image is constant, or has no finite values in the organ")
         high = high.where(high > low, low + reach)  # A network's features may have a dead channel.
-        return cls(by_scan, tuple(low.tolist()), tuple(high.tolist()))
+        return cls(by_scan, tuple(low.tolist()), tuple(high.tolist()), by_scan and not looks_like_ct(volume))
 
     @classmethod
     def pooled(cls, windows: Sequence[Normalisation]) -> Normalisation:
         """The window that holds those of several cases."""
         lows, highs = torch.tensor([(window.low, window.high) for window in windows]).unbind(1)
-        return cls(windows[0].by_scan, tuple(lows.amin(0).tolist()), tuple(highs.amax(0).tolist()))
+        never_ct = all(window.never_ct for window in windows)
+        return cls(windows[0].by_scan, tuple(lows.amin(0).tolist()), tuple(highs.amax(0).tolist()), never_ct)
 
 
 class Scan:
@@ -71,10 +74,11 @@ class Scan:
         if not any(plane.isfinite().any() for plane in self.volume.data.unbind(-1)):
             raise InputError("the scan has no finite voxel; export it again")
 
-    def lacks_hounsfield_units(self) -> bool:
-        """Whether CT with fat or air in it is expected, but the scan has nothing below zero, as MR has not."""
-        expects_negatives = not self.normalisation.by_scan and self.normalisation.low[0] < _FAT
-        return expects_negatives and not (_probe(self.volume)[:, 0] < 0).any()
+    def is_other_modality(self) -> bool:
+        """Whether MR is expected and this is CT, or the reverse: only CT has fat and air that are far below zero."""
+        if self.normalisation.by_scan:
+            return self.normalisation.never_ct and _has_hounsfield_fat(self.volume)
+        return self.normalisation.low[0] < _FAT and not (_probe(self.volume)[:, 0] < 0).any()
 
     def is_standardised(self) -> bool:
         """Whether CT is expected, but the values are as small as a network's inputs are made."""
@@ -105,6 +109,14 @@ class Scan:
 def looks_like_ct(volume: Volume) -> bool:
     """Whether a scan is probably in Hounsfield units: only CT has much that is far below zero, as fat and air are."""
     return bool((_probe(volume) < _FAT).float().mean() > 0.02)
+
+
+def _has_hounsfield_fat(volume: Volume) -> bool:
+    """Stricter than :func:`looks_like_ct`, which MR that is shifted, or padded with a negative value, would pass."""
+    values = _probe(volume)[:, 0]
+    values = values[values > values.nan_to_num(torch.inf).min()]
+    fat, gap, tissue = (((values > low) & (values < low + 100)).sum() for low in (-150, -300, -10))
+    return bool(fat > 0.02 * len(values) and min(fat, tissue) > 4 * gap)
 
 
 def interior_points(surface: Surface, count: int = 400) -> Tensor:

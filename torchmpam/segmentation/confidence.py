@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from torchmpam.geometry.pairwise import kernel_sum
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Field
 from torchmpam.priors.appearance.context import ContextModel
@@ -18,43 +19,51 @@ from torchmpam.priors.appearance.prior import View
 
 Status = Literal["ok", "doubtful", "not_found"]
 
-# Chosen on degraded copies of held-out training scans, with atlases of one and of five scans.
-_OK_STRENGTH, _CONFIDENCE_WIDTH, _AMPLE_CONTEXT = 0.78, 0.06, 0.4
-_CLEAR_BOUNDARY, _LEAST_PRODUCT, _LEAST_CONTEXT = 0.82, 0.13, 0.03
+# Patients with the organ, and look-alikes without it, come close to these limits; see docs/evaluation.md.
+_OK_STRENGTH, _OK_CONTEXT, _OK_PATCH = 0.78, 0.55, 0.5
+_CONFIDENCE_WIDTH, _LEAST_PRESENCE = 0.06, 0.45
+# The context model agrees less with a new scan than with its own K: by the first of these, over K to the second.
+_STRANGENESS, _FAMILIARITY = 0.6, 0.6
 _WITNESSES = 600  # Vertices at which the signs are read.
+_PATCH_WIDTH, _POSITION_WIDTH = 0.6, 0.5  # In organ radii.
 
 
 class Signs(NamedTuple):
-    """Two independent witnesses to a surface, each from 0 to 1."""
+    """What speaks for a surface, each from 0 to 1."""
 
     boundary: float
     """The MPAM's mean probability that the boundary is within about a sample of a vertex."""
     context: float
     """How well the context model agrees on which part of the organ each vertex is."""
+    patch: float = 0.0
+    """Both together, where they are worst. A leak or a missing lobe hardly lowers the means."""
 
     @classmethod
     def of(cls, surface: Surface, view: View, context: ContextModel, levels: Sequence[Field]) -> list[Signs]:
         """Weigh each surface of a batch with the reference's topology; ``levels`` is the context model's pyramid."""
-        points, reference = surface.vertices[..., :_WITNESSES, :], view.prior.reference
-        said = context.survey(levels, points)
-        errors = (said.position - reference.vertices[:_WITNESSES] / reference.radius()).norm(dim=-1)
-        agreement = said.near.sigmoid() / (1 + (errors / 0.5).square())
-        means = boundary_sign(surface, view), _visible_mean(agreement, view.levels[0].contains(points))
-        return [cls(*pair) for pair in torch.stack(means, -1).view(-1, 2).tolist()]
+        reference, coarse = view.prior.reference, view.evidence(surface, 0, _WITNESSES)
+        places, said = reference.vertices[:_WITNESSES] / reference.radius(), context.survey(levels, coarse.origins)
+        agreement = said.near.sigmoid() / (1 + ((said.position - places).norm(dim=-1) / _POSITION_WIDTH).square())
+        signs = (
+            boundary_sign(surface, view),
+            _visible_mean(agreement, coarse.visible),
+            _worst_patch(coarse.support(1.0) * agreement.sqrt(), coarse.visible, places),
+        )
+        return [cls(*each) for each in torch.stack(signs, -1).view(-1, 3).tolist()]
 
-    def over(self, typical: Signs) -> Signs:
-        """As shares of the training scans' signs, which is what the verdicts below are made from."""
-        return Signs(self.boundary / max(typical.boundary, 1e-3), self.context / max(typical.context, 1e-3))
+    def over(self, expected: Signs) -> Signs:
+        """As shares of what an atlas expects, which is what the verdicts below are made from."""
+        return Signs(*(own / max(usual, 1e-3) for own, usual in zip(self, expected, strict=True)))
 
     @property
     def merit(self) -> float:
-        """For choosing among places in one scan, where context is a fair judge."""
+        """For choosing among places in one scan."""
         return self.boundary * self.context**0.5
 
     @property
     def strength(self) -> float:
-        """The boundary's sign, lowered where the context is poor. That varies much more, so it counts less."""
-        return self.boundary * min(1.0, self.context / _AMPLE_CONTEXT) ** 0.25
+        """The weakest sign, on the boundary's scale."""
+        return min(self.boundary, _OK_STRENGTH * min(self.context / _OK_CONTEXT, self.patch / _OK_PATCH))
 
     @property
     def confidence(self) -> float:
@@ -63,15 +72,19 @@ class Signs(NamedTuple):
 
     @property
     def status(self) -> Status:
+        """Whether the organ is there is mostly for the context to say: a bone has a clear boundary too."""
         if self.strength >= _OK_STRENGTH:
             return "ok"
-        both_are_weak = self.boundary < _CLEAR_BOUNDARY and self.boundary * self.context < _LEAST_PRODUCT
-        return "not_found" if both_are_weak or self.context < _LEAST_CONTEXT else "doubtful"
+        return "doubtful" if self.context * self.boundary**0.25 >= _LEAST_PRESENCE else "not_found"
 
     @classmethod
-    def typical(cls, signs: Sequence[Signs]) -> Signs:
-        """The median of each sign."""
-        return cls(*map(median, zip(*signs, strict=True)))
+    def expected(cls, signs: Sequence[Signs], cases: int) -> Signs:
+        """Of a new scan, given those of some of an atlas's training ``cases``."""
+        (boundary, context, patch), share = (
+            map(median, zip(*signs, strict=True)),
+            1 - _STRANGENESS / cases**_FAMILIARITY,
+        )
+        return cls(boundary, context * share, patch * share**0.5)
 
 
 def boundary_sign(surface: Surface, view: View, count: int = _WITNESSES) -> Tensor:
@@ -87,6 +100,13 @@ def vertex_uncertainty(evidence: Evidence) -> Tensor:
     """
     offsets = evidence.offsets * evidence.step
     return torch.where(evidence.visible, (evidence.probabilities @ offsets.square()).sqrt(), offsets[-1])
+
+
+def _worst_patch(values: Tensor, visible: Tensor, places: Tensor) -> Tensor:
+    """``(...,)`` the least local mean of ``(..., N)`` values at ``(N, 3)`` places, of those in view."""
+    weighted = torch.stack([values, torch.ones_like(values)], -1) * visible[..., None]
+    total, count = kernel_sum(places, places, weighted, _PATCH_WIDTH).unbind(-1)
+    return (total / count).where(visible, 1.0).amin(-1)
 
 
 def _visible_mean(values: Tensor, visible: Tensor) -> Tensor:

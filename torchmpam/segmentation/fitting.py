@@ -65,7 +65,7 @@ class SegmentationConfig(Settings):
         forces: The strengths in ``simplex`` and ``matched`` stages.
     """
 
-    convincing: float = 0.6
+    convincing: float = 0.7
     nearby: int = 3
     elsewhere: int = 2
     evolution: EvolutionConfig = field(default_factory=EvolutionConfig)

@@ -63,11 +63,10 @@ def swept_poses(appearance: AppearancePrior, scan: Scan, centre: Tensor) -> Iter
     shifts = torch.cartesian_prod(line, line, line)
     centres = centre + shifts[shifts.norm(dim=1) <= 1.05 * line[-1]]
     view = appearance.bind(scan, reference.with_vertices(2.2 * reference.vertices + centre))
-    organs = view.levels[0].sample(centres[:, None] + interior_points(reference, _SWEEP_VERTICES)).median(1).values
-    points = centres[:, None] + reference.vertices[:_SWEEP_VERTICES]
-    costs = view.search(0, points, reference.normals()[:_SWEEP_VERTICES].expand_as(points), organs, reach=4).mean_cost(
-        2.0
-    )
+    points, normals = centres[:, None] + reference.vertices[:_SWEEP_VERTICES], reference.normals()[:_SWEEP_VERTICES]
+    inner = view.levels[0].sample(centres[:, None] + interior_points(reference, _SWEEP_VERTICES))
+    organs = inner.median(1, keepdim=True).values.expand(-1, len(normals), -1)
+    costs = view.search(0, points, normals.expand_as(points), organs, reach=4).mean_cost(2.0)
     upright = torch.eye(3).to(centre)
     return (homogeneous(upright, best) for best in _peaks(centres, (-costs).exp(), 2.1 * _SWEEP_SPACING * radius))
 

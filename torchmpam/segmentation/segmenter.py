@@ -56,7 +56,7 @@ class Fit(NamedTuple):
 
     surface: Surface
     signs: Signs
-    """As shares of the training scans'."""
+    """As shares of those expected."""
     uncertainty: Tensor
 
 
@@ -68,8 +68,8 @@ class Segmenter:
     appearance: AppearancePrior
     context: ContextModel
     config: SegmentationConfig
-    typical: Signs
-    """The training scans' signs."""
+    expected: Signs
+    """Of a new scan."""
 
     def subject(self, scan: Scan, terms: Sequence[EnergyTerm] = (), near: Tensor | None = None) -> Subject:
         return Subject(scan, self.context.spacings, terms, near)
@@ -123,10 +123,10 @@ class Segmenter:
         return list(map(Fit, unbatched(surfaces), self.signs(attempts), uncertainties))
 
     def signs(self, attempts: Sequence[Attempt]) -> list[Signs]:
-        """As shares of the training scans'."""
+        """As shares of those expected."""
         levels = stacked_levels([attempt.subject.context_levels for attempt in attempts])
         return [
-            each.over(self.typical) for each in Signs.of(_latest(attempts), self.view(attempts), self.context, levels)
+            each.over(self.expected) for each in Signs.of(_latest(attempts), self.view(attempts), self.context, levels)
         ]
 
     def view(self, attempts: Sequence[Attempt]) -> View:

@@ -26,12 +26,14 @@ class TuningCase:
     """The context model's pyramid of the whole scan, finest first."""
     mask: Volume
     """The label around the organ, as floats. Beyond the scan it repeats, so that a cut face is not a boundary."""
+    apart: Volume
+    """Coarse; 0 in and on the organ, and 1 from a little way outside it."""
     surface: Surface
     """The reference, registered to the label."""
     normals: Tensor
     """``(V, 3)`` its normals."""
     organ: Tensor
-    """``(C,)`` the organ's own intensity."""
+    """``(V, C)`` the organ's own intensity at each vertex."""
     to_reference: Tensor
     """``(4, 4)`` from the scan to the reference's frame, in organ radii."""
     from_unit_cube: Tensor
@@ -44,16 +46,23 @@ class TuningCase:
         levels, context_levels = sampling.pyramid(scan, surface), scan.pyramid(context.spacings)
         extent = torch.tensor([*(size - 1 for size in context_levels[0].shape), 1])
         label = mask.around(surface.vertices, float(surface.radius()) / 5 + float(mask.spacing.max()))
+        blurred = downsample(mask.around(surface.vertices, float(surface.radius()) / 2), 0.15 * float(surface.radius()))
         return cls(
             boundary_levels=levels,
             context_levels=context_levels,
             mask=downsample(label, 0.7 * sampling.steps[-1]),
+            apart=blurred.with_data((1 - 3 * blurred.data).clamp_min(0)),
             surface=surface,
             normals=surface.normals(),
-            organ=organ_intensity(levels[0], surface),
+            organ=organ_intensity(levels[0], surface, sampling.normalisation.by_scan),
             to_reference=fit_transform(reference.vertices / reference.radius(), surface.vertices, "affine").inverse(),
             from_unit_cube=(context_levels[0].affine * extent).to(surface.vertices),
         )
+
+    @property
+    def radius(self) -> Tensor:
+        """The organ's, in mm."""
+        return 1 / self.to_reference[:3, :3].norm(dim=0).mean()
 
     @property
     def fingerprint(self) -> float:

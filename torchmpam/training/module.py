@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +83,8 @@ class AtlasModule(LightningModule):
         draw = self.global_step * self.trainer.world_size + self.global_rank
         draws = Draws(self.config.seed * 1_000_003 + draw, self.device)
         cases = [self.cases[(draw * tuning.cases + k) % len(self.cases)] for k in range(tuning.cases)]
-        augmentation = replace(tuning.augmentation, slip=tuning.augmentation.slip / len(self.cases) ** 0.5)
         prior = atlas.appearance_prior
+        augmentation = tuning.augmentation.suited(len(self.cases), is_ct=not prior.sampling.normalisation.by_scan)
         with full_precision():
             losses = {"context": context_loss(atlas.context, cases, tuning.points, augmentation, draws)}
             if isinstance(prior, MPAM):
@@ -121,12 +120,11 @@ class AtlasModule(LightningModule):
     def on_train_epoch_end(self) -> None:
         """Calibrate confidence on a few cases, so that each checkpoint holds an atlas that is ready to use."""
         prior, context, cases = self.atlas.appearance_prior, self.atlas.context, self.cases
-        self.atlas.summary.signs = Signs.typical(
-            [
-                Signs.of(case.surface, View(prior, case.boundary_levels), context, case.context_levels)[0]
-                for case in cases[:: max(1, len(cases) // 5)]
-            ]
-        )
+        signs = [
+            Signs.of(case.surface, View(prior, case.boundary_levels), context, case.context_levels)[0]
+            for case in cases[:: max(1, len(cases) // 5)]
+        ]
+        self.atlas.summary.signs = Signs.expected(signs, len(cases))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["torchmpam"] = {

@@ -15,6 +15,11 @@ from torchmpam.settings import Settings
 NEAR = 2.0
 """Points within this many organ radii of the organ's centre learn to say where they are."""
 
+# Added to the variance of a level's readings, so that the noise in even tissue is not taken for structure.
+_FLAT = 0.1
+# Of a level's probes, in its voxels. What lies further off differs too much between patients to learn from a few.
+_SPREAD = 1.6
+
 
 @dataclass(frozen=True)
 class ContextConfig(Settings):
@@ -25,12 +30,15 @@ class ContextConfig(Settings):
         levels: How many levels it reads, each twice as coarse and as wide as the last.
         probes: How many places it reads on each level.
         hidden: The width of its hidden layers.
+        standardised: Whether it sees each level's pattern alone, without its brightness and contrast. Those differ
+            between lean and fat patients far more than a few scans can show.
     """
 
     cell: float = 0.08
-    levels: int = 4
+    levels: int = 3
     probes: int = 64
     hidden: int = 192
+    standardised: bool = True
 
     def spacings(self, radius: float, voxel: float) -> tuple[float, ...]:
         """The mm between voxels at each level, finest first."""
@@ -66,7 +74,7 @@ class ContextModel(nn.Module):
         self.config, self.spacings = config, tuple(spacings)
         uniform = torch.quasirandom.SobolEngine(3).draw(config.levels * config.probes + 1)[1:]
         normal = torch.special.ndtri(uniform).view(config.levels, config.probes, 3)
-        self.register_buffer("constellation", 2 * normal * torch.tensor(self.spacings)[:, None, None])
+        self.register_buffer("constellation", _SPREAD * normal * torch.tensor(self.spacings)[:, None, None])
         self.network = nn.Sequential(
             nn.Linear(config.levels * config.probes * channels, config.hidden),
             nn.SiLU(),
@@ -79,6 +87,9 @@ class ContextModel(nn.Module):
 
     def forward(self, readings: Tensor) -> Whereabouts:
         """Interpret ``(..., levels * probes, C)`` intensities."""
+        if self.config.standardised:
+            levels = readings.unflatten(-2, (self.config.levels, -1)).mT
+            readings = nn.functional.layer_norm(levels, levels.shape[-1:], eps=_FLAT).mT.flatten(-3, -2)
         output = self.network(readings.flatten(-2))
         return Whereabouts(output[..., :3], *output[..., 3:].unbind(-1))
 

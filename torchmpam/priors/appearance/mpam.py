@@ -39,7 +39,7 @@ class MPAM(AppearancePrior):
     def probabilities(self, level: Field, scale: int, rays: Rays, reach: int) -> Tensor:
         step, layout = self.sampling.steps[scale], self.sampling.config.rays
         intensities = cast_rays(level, rays.points, rays.normals, step, reach, layout)
-        return self(scale, intensities - rays.organ[..., None, None, None, :], rays.vertex).exp()
+        return self(scale, intensities - rays.organ[..., None, None, :], rays.vertex).exp()
 
     def forward(self, scale: int, intensities: Tensor, index: Tensor) -> Tensor:
         """``(..., N, T + 2)`` log-probabilities that the boundary is at each offset, or beyond either end.

@@ -52,7 +52,7 @@ class Rays(NamedTuple):
     vertex: Tensor
     """``(N,)`` the reference vertex that each stands for."""
     organ: Tensor
-    """``(..., C)`` the intensity inside each surface."""
+    """``(..., N, C)`` the organ's own intensity there."""
 
 
 class AppearancePrior(EnergyTerm):
@@ -87,8 +87,12 @@ class AppearancePrior(EnergyTerm):
 
     def fitness(self, view: View, start: Surface) -> Callable[[Tensor, Tensor], Tensor]:
         """The evolutionary search's ``(..., P)`` costs of ``(..., P, N, 3)`` vertices and normals near ``start``."""
-        organ = organ_intensity(view.levels[0], start)[..., None, :]
-        return lambda points, normals: view.search(0, points, normals, organ, reach=_SHORT_REACH).mean_cost(width=1.0)
+        organ = view.organ(start)[..., None, :, :]
+
+        def cost(points: Tensor, normals: Tensor) -> Tensor:
+            return view.search(0, points, normals, organ[..., : points.shape[-2], :], reach=_SHORT_REACH).mean_cost(1.0)
+
+        return cost
 
     @full_precision()
     def energy(self, mesh: AnyMesh, volume: Volume) -> Tensor:
@@ -102,7 +106,7 @@ class AppearancePrior(EnergyTerm):
         def of_one(surface: Surface) -> Tensor:
             surface = surface.to(self.vertices)
             view, index = self.bind(scan, surface), matching_vertices(surface, self.reference)
-            organ, normals, costs = organ_intensity(view.levels[0], surface), surface.normals(), []
+            organ, normals, costs = view.organ(surface), surface.normals(), []
             for scale in range(len(view.levels)):
                 if self.sampling.config.kind == "tuned":
                     costs.append(view.search(scale, surface.vertices, normals, organ, index).mean_cost(1.5))
@@ -135,10 +139,14 @@ class View:
             return evidence.spring_energy()
         return evidence.local_energy(search.width, self.prior.sampling.config.weight)
 
+    def organ(self, surface: Surface, count: int | None = None) -> Tensor:
+        """``(..., N, C)`` the organ's own intensity at the first ``count`` vertices."""
+        return organ_intensity(self.levels[0], surface, self.prior.sampling.normalisation.by_scan, count)
+
     def evidence(self, surface: Surface, scale: int, count: int | None = None, reach: int | None = None) -> Evidence:
         """Search from the first ``count`` vertices of surfaces that have the reference's topology."""
         points, normals = surface.vertices[..., :count, :], surface.normals()[..., :count, :]
-        return self.search(scale, points, normals, organ_intensity(self.levels[0], surface), reach=reach)
+        return self.search(scale, points, normals, self.organ(surface, count), reach=reach)
 
     def search(
         self,
@@ -149,7 +157,7 @@ class View:
         index: Tensor | None = None,
         reach: int | None = None,
     ) -> Evidence:
-        """Search along ``(..., N, 3)`` normals of surfaces that have ``(..., C)`` intensities inside.
+        """Search along ``(..., N, 3)`` normals, from points where the organ has ``(..., N, C)`` intensities.
 
         The points stand for the ``(N,)`` reference vertices ``index``, or else the first N.
         """
@@ -162,6 +170,6 @@ class View:
 
         # A ray's profiles and scores are a thousand times its result's size, so the backward pass makes them again.
         run = partial(checkpoint, look, use_reentrant=False) if torch.is_grad_enabled() else look
-        parts = zip(points.split(count, -2), normals.split(count, -2), index.split(count), strict=True)
-        probabilities = torch.cat([run(*part, organ) for part in parts], -2)
+        parts = points.split(count, -2), normals.split(count, -2), index.split(count), organ.split(count, -2)
+        probabilities = torch.cat([run(*part) for part in zip(*parts, strict=True)], -2)
         return Evidence(points, normals, sampling.steps[scale], probabilities, level.contains(points))

@@ -7,11 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchmpam.geometry.pairwise import kernel_sum
 from torchmpam.geometry.profiles import parallel_rays, sample_profiles
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Field
 from torchmpam.priors.intensity import interior_points
 from torchmpam.settings import Settings
+
+# Coils shade a scan over this distance, whatever the organ's size.
+_SHADING_MM = 25.0
+# A value this far from its neighbours', in quarters of the window, is a vessel, a lesion or another organ.
+_OTHER_TISSUE = 0.3
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,24 @@ class RayConfig(Settings):
         return torch.arange(-reach - self.inward, reach + self.outward + 1, dtype=like.dtype, device=like.device)
 
 
-def organ_intensity(level: Field, surface: Surface) -> Tensor:
-    """``(..., C)`` the median just inside each surface. Profiles are relative to it, so contrast agent matters less."""
-    points = interior_points(surface)
-    values = level.sample(points)
-    return values.where(level.contains(points)[..., None], torch.nan).nanmedian(-2).values.nan_to_num(0.0)
+def organ_intensity(level: Field, surface: Surface, is_shaded: bool, count: int | None = None) -> Tensor:
+    """``(..., N, C)`` the organ's own intensity at the first ``count`` vertices, which their profiles are relative to.
+
+    It is the median just inside each surface, so that contrast agent matters less. In a scan that ``is_shaded``, as MR
+    is by its coils, it also follows the slow changes from one end of the organ to the other.
+    """
+    inner, vertices = interior_points(surface), surface.vertices[..., :count, :]
+    values, visible = level.sample(inner), level.contains(inner)[..., None]
+    median = values.where(visible, torch.nan).nanmedian(-2, keepdim=True).values.nan_to_num(0.0)
+    if not is_shaded:
+        return median.expand(*vertices.shape[:-1], -1)
+    shading = torch.zeros_like(values)
+    for points in (inner, inner, vertices):
+        weights = visible / (1 + ((values - median - shading) / _OTHER_TISSUE).square()).square()
+        sums = kernel_sum(points, inner, torch.cat([weights * (values - median), weights], -1), _SHADING_MM)
+        total, weight = sums.chunk(2, -1)
+        shading = total / (weight + 0.1)
+    return median + shading
 
 
 def single_profiles(

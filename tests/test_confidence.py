@@ -1,0 +1,47 @@
+import pytest
+import torch
+from support import dice, ellipsoid
+from torch.testing import assert_close
+
+from torchmpam.segmentation.confidence import Signs, _worst_patch
+
+
+def test_the_worst_patch_is_the_least_local_mean_in_view():
+    places = ellipsoid((1.0, 1.0, 1.0), 2).vertices
+    values, visible = torch.rand(2, len(places)), torch.stack([places[:, 2] > 0, places[:, 0] < 2])
+    weights = (-torch.cdist(places, places).square() / (2 * 0.6**2)).exp()
+    naive = [
+        (weights[seen][:, seen] @ own[seen] / weights[seen][:, seen].sum(1)).min()
+        for own, seen in zip(values, visible, strict=True)
+    ]
+    assert_close(_worst_patch(values, visible, places), torch.stack(naive))
+
+
+@pytest.mark.parametrize(
+    ("signs", "status"),
+    [
+        pytest.param((1.0, 0.9, 0.9), "ok", id="as expected"),
+        pytest.param((0.4, 1.0, 0.9), "doubtful", id="a noisy scan"),
+        pytest.param((1.0, 0.9, 0.4), "doubtful", id="a leak"),
+        pytest.param((1.0, 0.3, 0.4), "not_found", id="a look-alike"),
+    ],
+)
+def test_the_weakest_sign_decides_and_confidence_agrees(signs, status):
+    assert Signs(*signs).status == status
+    assert (Signs(*signs).confidence > 0.5) == (status == "ok")
+
+
+def test_less_is_expected_of_an_atlas_of_fewer_scans():
+    own = [Signs(0.7, 0.9, 0.6)]
+    one, many = Signs.expected(own, 1), Signs.expected(own, 100)
+    assert one.context < many.context < own[0].context
+    assert one.patch < many.patch < own[0].patch
+
+
+def test_a_clean_edge_in_the_wrong_place_is_not_ok(atlas, unseen):
+    scan, truth = unseen
+    slices, voxels = truth.data.any(0).any(0).nonzero()[:, 0], scan.data.clone()
+    voxels[..., slices[len(slices) // 2] : slices[-1] + 3] = 40
+    result = atlas.segment(scan.with_data(voxels))
+    assert dice(result.mask, truth) < 0.8
+    assert result.status != "ok"
