@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmpam.geometry.surface import Surface
 
 _ROUNDS, _STEPS_BACK = 24, 2
+_PATIENCE = 5  # Rounds with no fewer crossings, after which a repair is given up.
 _PUSH = 0.3  # In edges, at each round.
 
 
@@ -63,10 +64,14 @@ def untangle(path: Sequence[Surface]) -> Surface:
 def _repaired(surface: Surface) -> Surface | None:
     """Smoothing flattens small folds. Sheets that have passed through each other must also be pushed back."""
     topology, moved, push = surface.topology, None, _PUSH * surface.edge_lengths().mean()
+    counts = []
     for attempt in range(_ROUNDS):
         crossing = crossing_faces(surface, moved)
-        if not crossing.any():
+        counts.append(int(crossing.sum()))
+        if not counts[-1]:
             return surface
+        if min(counts) not in counts[-_PATIENCE:]:
+            break
         share = torch.zeros_like(surface.vertices[:, :1]).index_fill(0, surface.faces[crossing].flatten(), 1)
         for _ in range(2 + attempt // 4):
             share = share.maximum(topology.smoothed(share))

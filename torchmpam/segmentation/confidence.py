@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchmpam.geometry.pairwise import kernel_sum
 from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.transforms import fit_transform
 from torchmpam.geometry.volume import Field
 from torchmpam.priors.appearance.context import ContextModel
 from torchmpam.priors.appearance.evidence import Evidence
@@ -20,10 +21,11 @@ from torchmpam.priors.appearance.prior import View
 Status = Literal["ok", "doubtful", "not_found"]
 
 # Patients with the organ, and look-alikes without it, come close to these limits; see docs/evaluation.md.
-_OK_STRENGTH, _OK_CONTEXT, _OK_PATCH = 0.78, 0.55, 0.5
-_CONFIDENCE_WIDTH, _LEAST_PRESENCE = 0.06, 0.45
+_OK_STRENGTH, _OK_CONTEXT, _OK_PATCH = 0.78, 0.6, 0.5
+_CONFIDENCE_WIDTH, _LEAST_PRESENCE = 0.06, 0.5
 # The context model agrees less with a new scan than with its own K: by the first of these, over K to the second.
 _STRANGENESS, _FAMILIARITY = 0.6, 0.6
+_TWIN_LEAD = 0.05, 0.15  # From what an organ on the midline may have, to what only a twin has.
 _WITNESSES = 600  # Vertices at which the signs are read.
 _PATCH_WIDTH, _POSITION_WIDTH = 0.6, 0.5  # In organ radii.
 
@@ -42,8 +44,8 @@ class Signs(NamedTuple):
     def of(cls, surface: Surface, view: View, context: ContextModel, levels: Sequence[Field]) -> list[Signs]:
         """Weigh each surface of a batch with the reference's topology; ``levels`` is the context model's pyramid."""
         reference, coarse = view.prior.reference, view.evidence(surface, 0, _WITNESSES)
-        places, said = reference.vertices[:_WITNESSES] / reference.radius(), context.survey(levels, coarse.origins)
-        agreement = said.near.sigmoid() / (1 + ((said.position - places).norm(dim=-1) / _POSITION_WIDTH).square())
+        places = reference.vertices[:_WITNESSES] / reference.radius()
+        agreement = _agreement(context, levels, coarse, reference)
         signs = (
             boundary_sign(surface, view),
             _visible_mean(agreement, coarse.visible),
@@ -100,6 +102,24 @@ def vertex_uncertainty(evidence: Evidence) -> Tensor:
     """
     offsets = evidence.offsets * evidence.step
     return torch.where(evidence.visible, (evidence.probabilities @ offsets.square()).sqrt(), offsets[-1])
+
+
+def _agreement(context: ContextModel, levels: Sequence[Field], found: Evidence, reference: Surface) -> Tensor:
+    """``(..., N)`` how well the context model agrees on which of the reference's first vertices each origin is."""
+    points, vertices = found.origins, reference.vertices[:_WITNESSES]
+    warp = fit_transform(vertices.expand_as(points), points, "similarity")[..., :3, :3]
+    mirror = torch.cat([-warp[..., :1], warp[..., 1:]], -1)
+    upright, posed, mirrored = (context.survey(levels, points, each) for each in (None, warp, mirror))
+    alone, together = (
+        said.near.sigmoid()
+        / (1 + ((said.position - vertices / reference.radius()).norm(dim=-1) / _POSITION_WIDTH) ** 2)
+        for said in (upright, posed)
+    )
+    # An organ may be turned or large by itself, or together with all that surrounds it.
+    agreement = alone.where(_visible_mean(alone - together, found.visible)[..., None] > 0, together)
+    # A place that is clearly more familiar in a mirror holds the organ's twin on the other side.
+    lead = _visible_mean(mirrored.near.sigmoid() - posed.near.sigmoid(), found.visible)[..., None]
+    return agreement * ((_TWIN_LEAD[1] - lead) / (_TWIN_LEAD[1] - _TWIN_LEAD[0])).clamp(0, 1)
 
 
 def _worst_patch(values: Tensor, visible: Tensor, places: Tensor) -> Tensor:

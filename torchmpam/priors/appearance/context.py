@@ -93,11 +93,22 @@ class ContextModel(nn.Module):
         output = self.network(readings.flatten(-2))
         return Whereabouts(output[..., :3], *output[..., 3:].unbind(-1))
 
-    def survey(self, levels: Sequence[Field], points: Tensor) -> Whereabouts:
-        """Where ``(..., N, 3)`` points are, given their scan's pyramid at :attr:`spacings`."""
+    def survey(self, levels: Sequence[Field], points: Tensor, warp: Tensor | None = None) -> Whereabouts:
+        """Where ``(..., N, 3)`` points are, given their scan's pyramid at :attr:`spacings`.
+
+        Args:
+            levels: The pyramid.
+            points: In RAS mm.
+            warp: ``(..., 3, 3)`` turns and stretches the constellation, for a patient who is not upright or typical.
+        """
+        constellation = (
+            self.constellation
+            if warp is None
+            else torch.einsum("...ij,lpj->l...pi", warp, self.constellation)[..., None, :, :]
+        )
         answers = []
         for part in points.split(2048 if points.is_cpu else 2**16, -2):
-            places = zip(levels, self.constellation, strict=True)
+            places = zip(levels, constellation, strict=True)
             answers.append(
                 self(torch.cat([level.sample(part[..., None, :] + offsets) for level, offsets in places], -2))
             )

@@ -15,7 +15,7 @@ from torchmpam.priors.intensity import interior_points
 from torchmpam.settings import Settings
 
 # Coils shade a scan over this distance, whatever the organ's size.
-_SHADING_MM = 25.0
+_SHADING_MM = 40.0
 # A value this far from its neighbours', in quarters of the window, is a vessel, a lesion or another organ.
 _OTHER_TISSUE = 0.3
 
