@@ -20,13 +20,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("row", help="ORGAN:SCANS, as trained by accuracy.py")
     parser.add_argument("--spare", action="store_true")
+    parser.add_argument("--ordinary", action="store_true", help="only the changes that an atlas should cope with")
     options = parser.parse_args()
     organ, count = options.row.split(":")
     task, atlas = TASKS[organ], Atlas.load(OUT / f"{organ}-{count}-0/atlas.mpam")
     description = json.loads((task.folder / "dataset.json").read_text())
     paths = [case["image"] for case in description["training"][int(count) :]] if options.spare else description["test"]
 
-    groups = shifts.ORDINARY | shifts.DEGRADED | shifts.WITHOUT
+    groups = shifts.ORDINARY if options.ordinary else shifts.ORDINARY | shifts.DEGRADED | shifts.WITHOUT
     outcomes: dict[str, list[tuple[float, str]]] = {name: [] for name in groups}
     for path in paths:
         pair = (
@@ -46,7 +47,7 @@ def main() -> None:
         for name, each in outcomes.items()
     ]
     print_table(["Change", "Dice", "Worst", "ok", "doubtful", "not_found"], rows)
-    present = [outcome for name in shifts.ORDINARY | shifts.DEGRADED for outcome in outcomes[name]]
+    present = [outcome for name, each in outcomes.items() if name not in shifts.WITHOUT for outcome in each]
     bad = [status != "ok" for dice, status in present if dice < 0.8]
     good = [status != "ok" for dice, status in present if dice > 0.9]
     print(f"\nFlagged: {sum(bad)} of {len(bad)} below Dice 0.8, and {sum(good)} of {len(good)} above 0.9.")

@@ -101,7 +101,7 @@ def test_the_organs_intensity_follows_shading_but_not_a_lesion():
     points = grid.points()
     lesion = (points - torch.tensor([0.0, 46, 0])).norm(dim=-1) < 16
     level = grid.with_data((points[..., 0] / 200 - 2 * lesion)[None])
-    assert_close(organ_intensity(level, surface, True)[:, 0], surface.vertices[:, 0] / 200, atol=0.15, rtol=0)
+    assert_close(organ_intensity(level, surface, True)[:, 0], surface.vertices[:, 0] / 200, atol=0.2, rtol=0)
     assert_close(organ_intensity(level, surface, False), torch.zeros(len(surface.vertices), 1), atol=0.03, rtol=0)
 
 

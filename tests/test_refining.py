@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import dice
 
-from torchmpam import InputError, read_surface, read_volume, write_volume
+from torchmpam import Atlas, InputError, read_surface, read_volume, write_volume
 from torchmpam.cli import main
 from torchmpam.geometry import surface_to_mask
 from torchmpam.geometry.distances import closest_points
@@ -18,7 +18,10 @@ def ball(mask, centre, radius):
     return (mask.points() - centre).norm(dim=-1) < radius
 
 
-def test_islands_holes_and_leaks_go_and_the_rest_stays(atlas, unseen, result):
+def test_islands_holes_and_leaks_go_and_the_rest_stays(demo, unseen):
+    # The leak is into a neighbour of nearly the organ's intensity, which takes a fully tuned atlas to tell apart.
+    atlas = Atlas.load(demo / "organ.mpam")
+    result = atlas.segment(unseen[0])
     (scan, truth), vertices = unseen, result.surface.vertices
     leak = ball(truth, vertices[0], 16) & ~truth.data
     island = ball(truth, vertices[1] + 25 * result.surface.normals()[1], 8)

@@ -14,7 +14,7 @@ from torchmpam.geometry.pairwise import kernel_sum
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import fit_transform
 from torchmpam.geometry.volume import Field
-from torchmpam.priors.appearance.context import ContextModel
+from torchmpam.priors.appearance.context import ContextModel, Whereabouts
 from torchmpam.priors.appearance.evidence import Evidence
 from torchmpam.priors.appearance.prior import View
 
@@ -82,10 +82,8 @@ class Signs(NamedTuple):
     @classmethod
     def expected(cls, signs: Sequence[Signs], cases: int) -> Signs:
         """Of a new scan, given those of some of an atlas's training ``cases``."""
-        (boundary, context, patch), share = (
-            map(median, zip(*signs, strict=True)),
-            1 - _STRANGENESS / cases**_FAMILIARITY,
-        )
+        boundary, context, patch = map(median, zip(*signs, strict=True))
+        share = 1 - _STRANGENESS / cases**_FAMILIARITY
         return cls(boundary, context * share, patch * share**0.5)
 
 
@@ -107,18 +105,22 @@ def vertex_uncertainty(evidence: Evidence) -> Tensor:
 def _agreement(context: ContextModel, levels: Sequence[Field], found: Evidence, reference: Surface) -> Tensor:
     """``(..., N)`` how well the context model agrees on which of the reference's first vertices each origin is."""
     points, vertices = found.origins, reference.vertices[:_WITNESSES]
-    warp = fit_transform(vertices.expand_as(points), points, "similarity")[..., :3, :3]
-    mirror = torch.cat([-warp[..., :1], warp[..., 1:]], -1)
-    upright, posed, mirrored = (context.survey(levels, points, each) for each in (None, warp, mirror))
-    alone, together = (
-        said.near.sigmoid()
-        / (1 + ((said.position - vertices / reference.radius()).norm(dim=-1) / _POSITION_WIDTH) ** 2)
-        for said in (upright, posed)
-    )
+    places = vertices / reference.radius()
+    posed = fit_transform(vertices.expand_as(points), points, "similarity")[..., :3, :3]
     # An organ may be turned or large by itself, or together with all that surrounds it.
+    warps = torch.eye(3).to(posed), posed
+    own = [context.survey(levels, points, warp) for warp in warps]
+    alone, together = (
+        said.near.sigmoid() / (1 + ((said.position - places).norm(dim=-1) / _POSITION_WIDTH).square()) for said in own
+    )
     agreement = alone.where(_visible_mean(alone - together, found.visible)[..., None] > 0, together)
+
+    def familiarity(answers: Sequence[Whereabouts]) -> Tensor:
+        return _visible_mean(torch.stack([said.near for said in answers]).sigmoid(), found.visible).amax(0)[..., None]
+
     # A place that is clearly more familiar in a mirror holds the organ's twin on the other side.
-    lead = _visible_mean(mirrored.near.sigmoid() - posed.near.sigmoid(), found.visible)[..., None]
+    mirrored = [context.survey(levels, points, warp * warp.new_tensor([-1, 1, 1])) for warp in warps]
+    lead = familiarity(mirrored) - familiarity(own)
     return agreement * ((_TWIN_LEAD[1] - lead) / (_TWIN_LEAD[1] - _TWIN_LEAD[0])).clamp(0, 1)
 
 

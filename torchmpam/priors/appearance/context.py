@@ -101,11 +101,9 @@ class ContextModel(nn.Module):
             points: In RAS mm.
             warp: ``(..., 3, 3)`` turns and stretches the constellation, for a patient who is not upright or typical.
         """
-        constellation = (
-            self.constellation
-            if warp is None
-            else torch.einsum("...ij,lpj->l...pi", warp, self.constellation)[..., None, :, :]
-        )
+        constellation = self.constellation
+        if warp is not None:
+            constellation = torch.einsum("...ij,lpj->l...pi", warp, constellation)[..., None, :, :]
         answers = []
         for part in points.split(2048 if points.is_cpu else 2**16, -2):
             places = zip(levels, constellation, strict=True)
