@@ -26,6 +26,7 @@ _CONFIDENCE_WIDTH, _LEAST_PRESENCE = 0.06, 0.5
 # The context model agrees less with a new scan than with its own K: by the first of these, over K to the second.
 _STRANGENESS, _FAMILIARITY = 0.6, 0.6
 _TWIN_LEAD = 0.05, 0.15  # From what an organ on the midline may have, to what only a twin has.
+_MOST_TURN = math.radians(45)  # Of a patient and the organ together. One kidney turned by 60° passes for the other.
 _WITNESSES = 600  # Vertices at which the signs are read.
 _PATCH_WIDTH, _POSITION_WIDTH = 0.6, 0.5  # In organ radii.
 
@@ -107,8 +108,10 @@ def _agreement(context: ContextModel, levels: Sequence[Field], found: Evidence, 
     points, vertices = found.origins, reference.vertices[:_WITNESSES]
     places = vertices / reference.radius()
     posed = fit_transform(vertices.expand_as(points), points, "similarity")[..., :3, :3]
+    upright, scale = torch.eye(3).to(posed), posed[..., 0].norm(dim=-1)
+    cosine = (posed.diagonal(dim1=-2, dim2=-1).sum(-1) / scale - 1) / 2
     # An organ may be turned or large by itself, or together with all that surrounds it.
-    warps = torch.eye(3).to(posed), posed
+    warps = upright, posed.where(cosine[..., None, None] > math.cos(_MOST_TURN), upright)
     own = [context.survey(levels, points, warp) for warp in warps]
     alone, together = (
         said.near.sigmoid() / (1 + ((said.position - places).norm(dim=-1) / _POSITION_WIDTH).square()) for said in own
