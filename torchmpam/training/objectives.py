@@ -154,9 +154,8 @@ def _slid(places: Tensor, case: TuningCase, slide: float, draws: Draws) -> Tenso
     """``(N, P, 3)`` places in N other patients, who have the same organ, but whose other organs lie a little apart."""
     count, outward = len(places), F.normalize(places - case.surface.vertices.mean(0), dim=-1)
     push = draws.normal(count, 1, 1) * outward + outward @ draws.normal(count, 3, 3) / 2
-    return (
-        places + slide * case.radius * (draws.normal(count, 1, 3) + 1.3 * push) * case.apart.sample(places)[..., None]
-    )
+    moves = slide * case.radius * (draws.normal(count, 1, 3) + 1.3 * push)
+    return places + moves * case.apart.sample(places)[..., None]
 
 
 def _wash_out(values: Tensor, organs: Tensor, config: AugmentationConfig, draws: Draws) -> tuple[Tensor, Tensor]:
