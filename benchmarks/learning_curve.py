@@ -35,5 +35,5 @@ for axes, (organ, counts) in zip(figure.subplots(1, 3), COUNTS.items(), strict=T
     axes.set_xticks(counts, counts)
     axes.minorticks_off()
     axes.grid(alpha=0.3)
-axes.legend()
+figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
 figure.savefig(Path(__file__).parents[1] / "docs/images/learning-curve.png", dpi=90)
