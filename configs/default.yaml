@@ -90,6 +90,7 @@ atlas:
       bias: 0.04
       bend: 0.15
       washout: 0.25
+      lesions: 0.12
       noise: 0.06
   segmentation:
     convincing: 0.7

@@ -16,9 +16,10 @@ from torchmpam.runs.organs import label_map
 from torchmpam.runs.report import CaseCard
 from torchmpam.segmentation import EvolutionConfig, SegmentationConfig, Stage
 from torchmpam.training import DataConfig, ScanDataModule
+from torchmpam.training.augmentation import Draws
 from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache
-from torchmpam.training.objectives import Draws, boundary_loss, context_loss
+from torchmpam.training.objectives import boundary_loss, context_loss
 
 CUDA, CPU = torch.device("cuda"), torch.device("cpu")
 

@@ -104,7 +104,7 @@ def _plain_profiles(sampling: Sampling, case: TuningCase, surface: Surface) -> T
 def _rich_profiles(sampling: Sampling, scale: int, case: TuningCase, surface: Surface) -> Tensor:
     level, step, rays = case.boundary_levels[scale], sampling.steps[scale], sampling.config.rays
     organ = case.organ[nearest(surface.vertices, case.surface.vertices), None, None]
-    return cut_profiles(cast_rays(level, surface.vertices, surface.normals(), step, 0, rays) - organ, rays)[:, 0]
+    return cut_profiles(level.sample(cast_rays(surface.vertices, surface.normals(), step, 0, rays)) - organ, rays)[:, 0]
 
 
 def _m_step(profiles: Tensor, posteriors: Tensor, ridge: float) -> Gaussians:

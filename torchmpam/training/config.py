@@ -8,7 +8,7 @@ from torchmpam.priors import AppearanceConfig, ContextConfig, ShapeConfig
 from torchmpam.registration.reference import ReferenceConfig
 from torchmpam.segmentation.fitting import SegmentationConfig
 from torchmpam.settings import Settings
-from torchmpam.training.objectives import AugmentationConfig
+from torchmpam.training.augmentation import AugmentationConfig
 
 
 @dataclass(frozen=True)

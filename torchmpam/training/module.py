@@ -22,11 +22,12 @@ from torchmpam.priors import MPAM
 from torchmpam.priors.appearance.prior import View
 from torchmpam.progress import ForEach, Item, Result, silently
 from torchmpam.segmentation.confidence import Signs
+from torchmpam.training.augmentation import Draws
 from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache
 from torchmpam.training.cases import TuningCase
 from torchmpam.training.config import AtlasConfig
-from torchmpam.training.objectives import Draws, boundary_loss, context_loss
+from torchmpam.training.objectives import boundary_loss, context_loss
 
 _WARM_UP = 0.05
 _GRADIENT_LIMIT = 5.0

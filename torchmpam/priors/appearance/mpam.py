@@ -38,7 +38,7 @@ class MPAM(AppearancePrior):
 
     def probabilities(self, level: Field, scale: int, rays: Rays, reach: int) -> Tensor:
         step, layout = self.sampling.steps[scale], self.sampling.config.rays
-        intensities = cast_rays(level, rays.points, rays.normals, step, reach, layout)
+        intensities = level.sample(cast_rays(rays.points, rays.normals, step, reach, layout))
         return self(scale, intensities - rays.organ[..., None, None, :], rays.vertex).exp()
 
     def forward(self, scale: int, intensities: Tensor, index: Tensor) -> Tensor:

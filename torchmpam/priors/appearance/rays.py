@@ -84,10 +84,10 @@ def single_profiles(
     return profiles.flatten(-2)
 
 
-def cast_rays(level: Field, points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig) -> Tensor:
-    """``(..., 5, L, C)`` intensities along five parallel rays, long enough for a profile at each offset in reach."""
-    origins = parallel_rays(points, normals, config.side_distance * step)
-    return sample_profiles(level, origins, normals[..., None, :], config.offsets(reach, points) * step)
+def cast_rays(points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig) -> Tensor:
+    """``(..., 5, L, 3)`` places along five parallel rays, long enough for a profile at each offset in reach."""
+    origins = parallel_rays(points, normals, config.side_distance * step)[..., None, :]
+    return torch.addcmul(origins, step * config.offsets(reach, points)[:, None], normals[..., None, None, :])
 
 
 def cut_profiles(rays: Tensor, config: RayConfig) -> Tensor:

@@ -1,0 +1,119 @@
+"""The random changes by which a few training scans stand for many patients and scanners."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmpam.settings import Settings
+from torchmpam.training.cases import TuningCase
+
+_LESION_RADII = 0.15, 0.5  # In organ radii.
+_DARKEST_LESION = 1.5  # In quarters of the window below the organ: a cyst in an enhanced kidney.
+
+
+@dataclass(frozen=True)
+class AugmentationConfig(Settings):
+    """Standard deviations of the random changes made in tuning. Intensities are in quarters of the window.
+
+    Args:
+        tilt: Of a ray's direction, in radians.
+        slip: Of the place on the reference that a ray is taken to be from, as a share of the reference's spread.
+            Without it, the MPAM learns each training scan's quirks by place. With K scans, it is √K times less.
+        turn: Of the whole scan, for the context model, in radians about each axis.
+        slide: Of the organ's surroundings past it, and towards or away from it, for the context model, in organ radii.
+        stretch: Of log length.
+        gain: Of log contrast.
+        bias: Of the organ's own intensity as it is estimated, or for the context model of all intensities.
+        bend: Of a smooth remapping of intensities, which stands for another sequence or scanner.
+        washout: Not a deviation, but the share of CT samples whose bright tissues lose contrast, as if unenhanced.
+        lesions: Nor this, but the share of rays that meet a pasted lesion.
+        noise: Of each sample.
+    """
+
+    tilt: float = 0.2
+    slip: float = 0.4
+    turn: float = 0.15
+    slide: float = 0.3
+    stretch: float = 0.12
+    gain: float = 0.25
+    bias: float = 0.04
+    bend: float = 0.15
+    washout: float = 0.25
+    lesions: float = 0.12
+    noise: float = 0.06
+
+    may_be_zero = ("tilt", "slip", "turn", "slide", "stretch", "gain", "bias", "bend", "washout", "lesions", "noise")
+
+    def suited(self, cases: int, is_ct: bool) -> AugmentationConfig:
+        """The changes for a training set."""
+        return replace(self, slip=self.slip / cases**0.5, washout=self.washout * is_ct)
+
+
+class Draws:
+    """Seeded random numbers on one device."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.device, self.generator = device, torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def index(self, size: int, count: int) -> Tensor:
+        return torch.randint(size, (count,), generator=self.generator, device=self.device)
+
+
+def with_lesions(
+    values: Tensor, places: Tensor, vertex: Tensor, case: TuningCase, step: float, share: float, draws: Draws
+) -> Tensor:
+    """Paste a dark ball into the organ, just under the ``(N,)`` vertex, for the first ``share`` of a case's rays.
+
+    Few training sets have a cyst or a tumour, and without one, its inner edge passes for the organ's.
+
+    Args:
+        values: ``(N, 5, L, C)`` intensities along the rays.
+        places: ``(N, 5, L, 3)`` where they were read, ``step`` mm apart.
+    """
+    if not (count := min(math.ceil(share * len(values)), len(values))):
+        return values
+    places, vertex, (least, most) = places[:count], vertex[:count], _LESION_RADII
+    radii = case.radius * (least + (most - least) * draws.uniform(count, 1))
+    offsets = 0.3 * draws.normal(count, 3) - draws.uniform(count, 1) * case.normals[vertex]
+    centres = case.surface.vertices[vertex] + radii * offsets
+    depths = radii[..., None] - (places - centres[:, None, None]).norm(dim=-1)
+    cover = (2 * depths / step).sigmoid() * case.mask.sample(places)
+    lesions = (case.organ[vertex] - _DARKEST_LESION * draws.uniform(count, 1)).clamp_min(-2)
+    return torch.cat([values[:count].lerp(lesions[:, None, None], cover[..., None]), values[count:]])
+
+
+def slid(places: Tensor, case: TuningCase, slide: float, draws: Draws) -> Tensor:
+    """``(N, P, 3)`` places in N other patients, who have the same organ, but whose other organs lie a little apart."""
+    count, outward = len(places), F.normalize(places - case.surface.vertices.mean(0), dim=-1)
+    push = draws.normal(count, 1, 1) * outward + outward @ draws.normal(count, 3, 3) / 2
+    moves = slide * case.radius * (draws.normal(count, 1, 3) + 1.3 * push)
+    return places + moves * case.apart.sample(places)[..., None]
+
+
+def wash_out(values: Tensor, organs: Tensor, config: AugmentationConfig, draws: Draws) -> tuple[Tensor, Tensor]:
+    """Flatten what is above a knee somewhat below each organ's intensity. Bone, at the window's top, stays bright."""
+    chance, depth, strength = draws.uniform(3, *organs.shape)
+    knee, strength = organs - 1.3 * depth, (0.4 + 0.45 * strength) * (chance < config.washout)
+    values, organs = (
+        each - strength * (each - knee).relu() * (4 * (2 - each)).clamp(0, 1) for each in (values, organs)
+    )
+    return values, organs
+
+
+def vary_intensities(values: Tensor, config: AugmentationConfig, draws: Draws) -> Tensor:
+    """Another gain, bias, tone curve and noise level for each item of an ``(N, ..., C)`` batch."""
+    gain, bias, bend, phase, noise = draws.normal(5, len(values), *[1] * (values.ndim - 2), values.shape[-1])
+    values = values + config.bend * bend * ((2 * values + 3 * phase).sin() - (3 * phase).sin())
+    noise = config.noise * noise * (draws.uniform(*values.shape) - 0.5) * 12**0.5
+    return values * (config.gain * gain).exp() + config.bias * bias + noise
