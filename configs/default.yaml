@@ -120,4 +120,5 @@ atlas:
       external: 0.1
       rigidity: 10
       model_points: 1000
+    larger: 3
 out: atlas.mpam

@@ -1,6 +1,7 @@
 import json
 from copy import deepcopy
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torchmpam.io.tensors import FORMAT_VERSION
 from torchmpam.priors import EnergyTerm
 from torchmpam.runs.synthetic import synthetic_case
 from torchmpam.segmentation import EvolutionConfig, evolve
+from torchmpam.segmentation.confidence import RAW_CONTEXT_SHARE, Signs
 from torchmpam.training import AtlasModule
 
 
@@ -165,6 +167,16 @@ def test_an_atlas_and_a_checkpoint_of_each_format_open_whole(version):
         assert each.context.config.standardised == (version > 1)
     scan, truth = synthetic_case(0)
     assert dice(atlas.segment(scan, truth).mask, truth) > 0.93
+
+
+def test_an_old_checkpoint_is_calibrated_as_leniently_as_its_atlas(monkeypatch):
+    module = AtlasModule.resumed(Path(__file__).parent / "stored" / "format-1.ckpt")
+    migrated = module.atlas.summary.signs
+    on_own_scans = migrated._replace(context=migrated.context / RAW_CONTEXT_SHARE)
+    monkeypatch.setattr(Signs, "of", lambda *_: [on_own_scans])
+    module.cases = [Mock()]
+    module.on_train_epoch_end()
+    assert module.atlas.summary.signs == pytest.approx(migrated)
 
 
 def test_an_old_atlas_means_the_same_when_saved_again(tmp_path):

@@ -45,3 +45,7 @@ def test_a_clean_edge_in_the_wrong_place_is_not_ok(atlas, unseen):
     result = atlas.segment(scan.with_data(voxels))
     assert dice(result.mask, truth) < 0.8
     assert result.status != "ok"
+
+
+def test_a_better_boundary_wins_among_fits_whose_context_is_as_expected():
+    assert Signs(0.7, 1.0).merit > Signs(0.66, 1.3).merit > Signs(0.9, 0.4).merit

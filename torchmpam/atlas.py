@@ -35,7 +35,7 @@ from torchmpam.priors import (
 from torchmpam.priors.appearance.modes import ProfileModes
 from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.registration.reference import align_surface
-from torchmpam.segmentation.confidence import Signs
+from torchmpam.segmentation.confidence import RAW_CONTEXT_SHARE, Signs
 from torchmpam.segmentation.fitting import SegmentationConfig
 from torchmpam.segmentation.refinement import RefinementConfig, refine, with_detail
 from torchmpam.segmentation.result import Segmentation
@@ -233,7 +233,7 @@ class Atlas(nn.Module):
 
 def _from_format_1(stored: _Description) -> _Description:
     """Its context model reads raw intensities, so it agrees far less with new scans than its stored sign says."""
-    signs = stored.summary.signs._replace(context=0.2 * stored.summary.signs.context)
+    signs = stored.summary.signs._replace(context=RAW_CONTEXT_SHARE * stored.summary.signs.context)
     return replace(
         stored, context=replace(stored.context, standardised=False), summary=replace(stored.summary, signs=signs)
     )

@@ -25,6 +25,8 @@ _OK_STRENGTH, _OK_CONTEXT, _OK_PATCH = 0.78, 0.6, 0.5
 _CONFIDENCE_WIDTH, _LEAST_PRESENCE = 0.06, 0.5
 # The context model agrees less with a new scan than with its own K: by the first of these, over K to the second.
 _STRANGENESS, _FAMILIARITY = 0.6, 0.6
+RAW_CONTEXT_SHARE = 0.2
+"""The share of that agreement that a context model keeps if it reads raw intensities, as those of format 1 do."""
 _TWIN_LEAD = 0.05, 0.15  # From what an organ on the midline may have, to what only a twin has.
 _MOST_TURN = math.radians(45)  # Of a patient and the organ together. One kidney turned by 60° passes for the other.
 _WITNESSES = 600  # Vertices at which the signs are read.
@@ -60,8 +62,8 @@ class Signs(NamedTuple):
 
     @property
     def merit(self) -> float:
-        """For choosing among places in one scan."""
-        return self.boundary * self.context**0.5
+        """For choosing among fits in one scan. Once the context agrees as expected, the boundary alone decides."""
+        return self.boundary * min(self.context, 1) ** 0.5
 
     @property
     def strength(self) -> float:
@@ -81,11 +83,11 @@ class Signs(NamedTuple):
         return "doubtful" if self.context * self.boundary**0.25 >= _LEAST_PRESENCE else "not_found"
 
     @classmethod
-    def expected(cls, signs: Sequence[Signs], cases: int) -> Signs:
-        """Of a new scan, given those of some of an atlas's training ``cases``."""
+    def expected(cls, signs: Sequence[Signs], cases: int, standardised: bool = True) -> Signs:
+        """Of a new scan, given those of some of an atlas's training ``cases``, and how its context model reads."""
         boundary, context, patch = map(median, zip(*signs, strict=True))
         share = 1 - _STRANGENESS / cases**_FAMILIARITY
-        return cls(boundary, context * share, patch * share**0.5)
+        return cls(boundary, context * (share if standardised else RAW_CONTEXT_SHARE), patch * share**0.5)
 
 
 def boundary_sign(surface: Surface, view: View, count: int = _WITNESSES) -> Tensor:

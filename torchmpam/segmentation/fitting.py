@@ -63,6 +63,7 @@ class SegmentationConfig(Settings):
         spring: In a free stage, how firmly a vertex is held, against a sure boundary's pull at a width of one sample.
         tension: And how firmly it is tied to each neighbour.
         forces: The strengths in ``simplex`` and ``matched`` stages.
+        larger: If no place is convincing, how often the best fit may begin again, enlarged, while that improves it.
     """
 
     convincing: float = 0.7
@@ -80,8 +81,9 @@ class SegmentationConfig(Settings):
     spring: float = 0.005
     tension: float = 0.2
     forces: ForceConfig = field(default_factory=ForceConfig)
+    larger: int = 3
 
-    may_be_zero = ("convincing", "nearby", "elsewhere")
+    may_be_zero = ("convincing", "nearby", "elsewhere", "larger")
 
 
 def run_stages(

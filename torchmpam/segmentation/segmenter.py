@@ -22,7 +22,7 @@ from torchmpam.priors.terms import BoundTerm, EnergyTerm, side_by_side
 from torchmpam.segmentation.confidence import Signs, vertex_uncertainty
 from torchmpam.segmentation.evolution import evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
-from torchmpam.segmentation.localisation import swept_poses, voted_poses
+from torchmpam.segmentation.localisation import enclosing_pose, swept_poses, voted_poses
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Fit(NamedTuple):
     uncertainty: Tensor
 
 
+class _Trial(NamedTuple):
+    attempt: Attempt
+    signs: Signs
+
+
 @dataclass(frozen=True)
 class Segmenter:
     """The priors at work. Each method takes a list with an item for each scan, and runs them as one batch."""
@@ -93,17 +98,17 @@ class Segmenter:
     def locate(self, subjects: Sequence[Subject]) -> list[Attempt]:
         """The first stage, at the best place in each scan.
 
-        Places are tried until one is convincing, which is usually the first.
+        Starts are tried until one is convincing, which is usually the first.
         """
-        pending = {index: self._candidates(subject) for index, subject in enumerate(subjects)}
-        judged: list[list[tuple[float, Attempt]]] = [[] for _ in subjects]
+        trials: list[list[_Trial]] = [[] for _ in subjects]
+        pending = {index: self._candidates(subject, trials[index]) for index, subject in enumerate(subjects)}
         while poses := {index: pose for index, rest in pending.items() if (pose := next(rest, None)) is not None}:
             attempts = self._evolved([subjects[index] for index in poses], torch.stack(list(poses.values())))
             for index, attempt, signs in zip(poses, attempts, self.signs(attempts), strict=True):
-                judged[index].append((signs.merit, attempt))
+                trials[index].append(_Trial(attempt, signs))
                 if signs.strength >= self.config.convincing:
                     del pending[index]
-        return [max(each, key=lambda pair: pair[0])[1] for each in judged]
+        return [_best(own).attempt for own in trials]
 
     def advance(self, attempts: Sequence[Attempt], stages: Sequence[Stage]) -> list[Attempt]:
         """The attempts after more stages."""
@@ -132,11 +137,16 @@ class Segmenter:
     def view(self, attempts: Sequence[Attempt]) -> View:
         return View(self.appearance, stacked_levels([attempt.levels for attempt in attempts]))
 
-    def _candidates(self, subject: Subject) -> Iterator[Tensor]:
+    def _candidates(self, subject: Subject, trials: Sequence[_Trial]) -> Iterator[Tensor]:
+        """Poses to start from. The caller adds the outcome of each to ``trials`` before it asks for the next."""
         voted = voted_poses(self.context, subject.context_levels, self.shape.radius, subject.near)
         yield (first := next(voted))
         yield from islice(swept_poses(self.appearance, subject.scan, first[:3, 3]), self.config.nearby)
         yield from islice(voted, self.config.elsewhere)
+        for _ in range(self.config.larger if _best(trials).signs.status != "not_found" else 0):
+            yield enclosing_pose(self.shape.reference, _best(trials).attempt.path[-1])
+            if _best(trials) is not trials[-1]:
+                return
 
     def _evolved(self, subjects: Sequence[Subject], poses: Tensor) -> list[Attempt]:
         """The evolutionary search from ``(B, 4, 4)`` guesses, and then the first stage."""
@@ -144,6 +154,10 @@ class Segmenter:
         attempts = self.placed(subjects, unbatched(starts))
         fittest = evolve(self.shape, poses, self.appearance.fitness(self.view(attempts), starts), self.config.evolution)
         return self.advance(_extended(attempts, [fittest]), self.config.stages[:1])
+
+
+def _best(trials: Sequence[_Trial]) -> _Trial:
+    return max(trials, key=lambda trial: trial.signs.merit)
 
 
 def _latest(attempts: Sequence[Attempt]) -> Surface:

@@ -125,7 +125,7 @@ class AtlasModule(LightningModule):
             Signs.of(case.surface, View(prior, case.boundary_levels), context, case.context_levels)[0]
             for case in cases[:: max(1, len(cases) // 5)]
         ]
-        self.atlas.summary.signs = Signs.expected(signs, len(cases))
+        self.atlas.summary.signs = Signs.expected(signs, len(cases), context.config.standardised)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["torchmpam"] = {

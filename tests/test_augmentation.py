@@ -1,0 +1,30 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import ellipsoid
+from torch.testing import assert_close
+
+from torchmpam.geometry.volume import world_grid
+from torchmpam.priors.appearance.rays import RayConfig, cast_rays
+from torchmpam.training.augmentation import Draws, with_lesions
+
+RADIUS = 30.0
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5, 3.0])
+def test_a_lesion_darkens_only_the_organ_and_only_for_its_share_of_the_rays(share):
+    surface = ellipsoid((RADIUS,) * 3, 2)
+    grid, count = world_grid(surface.vertices, 1.0, 20.0), len(surface.vertices)
+    mask = grid.with_data((grid.points().norm(dim=-1) < RADIUS).float())
+    organ = torch.ones(count, 1)
+    case = SimpleNamespace(surface=surface, normals=surface.normals(), radius=RADIUS, mask=mask, organ=organ)
+    places = cast_rays(surface.vertices, case.normals, 1.0, 7, RayConfig())
+    values = torch.ones(*places.shape[:-1], 1)
+
+    change = with_lesions(values, places, torch.arange(count), case, 1.0, share, Draws(0, places.device)) - values
+    chosen, outside = int(min(share, 1) * count), places.norm(dim=-1) > RADIUS + 2
+    assert -1.5 <= change.min() <= change.max() <= 0
+    assert_close(change[outside], torch.zeros_like(change[outside]))
+    assert not change[chosen:].any()
+    assert (change[:chosen].flatten(1).amin(1) < -0.1).sum() >= 0.8 * chosen
