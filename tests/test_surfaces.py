@@ -129,6 +129,17 @@ def test_crossing_faces_match_a_naive_search(jitter):
     assert torch.equal(crossing_faces(surface), naive_crossings(surface))
 
 
+def test_a_crumple_that_pushing_cannot_undo_is_ironed_out_and_the_fit_is_kept(monkeypatch):
+    monkeypatch.setattr("torchmpam.geometry.intersections._repaired", lambda surface: None)
+    start = ellipsoid(subdivisions=4)
+    is_cap = start.vertices[:, 2:] > 36
+    fit = start.with_vertices(1.2 * start.vertices + 3 * is_cap * torch.randn_like(start.vertices))
+    freed, is_far = untangle([start, fit]), start.vertices[:, 2] < 0
+    assert crossing_faces(fit).any()
+    assert not crossing_faces(freed).any()
+    assert torch.equal(freed.vertices[is_far], fit.vertices[is_far])
+
+
 def test_untangling_frees_a_surface_and_leaves_the_rest_of_it(device):
     path = [pushed_through(ellipsoid().to(device), depth) for depth in range(0, 60, 5)]
     freed = untangle(path)

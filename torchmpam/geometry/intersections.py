@@ -9,6 +9,7 @@ from torchmpam.geometry.surface import Surface
 
 _ROUNDS, _STEPS_BACK = 24, 2
 _PATIENCE = 5  # Rounds with no fewer crossings, after which a repair is given up.
+_IRONINGS, _IRONED_VOLUME = 12, 0.03  # The most rounds, and the share of the volume that they may change.
 _PUSH = 0.3  # In edges, at each round.
 
 
@@ -57,7 +58,8 @@ def untangle(path: Sequence[Surface]) -> Surface:
 
     Should that fail, an earlier one is, and at worst the first is returned as it is.
     """
-    repairs = (_repaired(surface.to("cpu")) for surface in path[:0:-_STEPS_BACK] or path)
+    surfaces = (surface.to("cpu") for surface in path[:0:-_STEPS_BACK] or path)
+    repairs = (_repaired(surface) or _ironed(surface) for surface in surfaces)
     return path[0].with_vertices(next(filter(None, repairs), path[0]).vertices.to(path[0].vertices))
 
 
@@ -72,9 +74,7 @@ def _repaired(surface: Surface) -> Surface | None:
             return surface
         if min(counts) not in counts[-_PATIENCE:]:
             break
-        share = torch.zeros_like(surface.vertices[:, :1]).index_fill(0, surface.faces[crossing].flatten(), 1)
-        for _ in range(2 + attempt // 4):
-            share = share.maximum(topology.smoothed(share))
+        share = _around(surface, crossing, 2 + attempt // 4)
         normals, near = surface.normals(), share[:, 0] > 0
         # Just outside the surface, this is 0 where it is sound, -1 where it is inside out, and 1 where it overlaps.
         winding = torch.zeros_like(share)
@@ -86,6 +86,29 @@ def _repaired(surface: Surface) -> Surface | None:
             vertices = topology.smoothed(topology.smoothed(vertices, share / 2), share / 2)
         surface, moved = surface.with_vertices(vertices), near[surface.faces].any(1)
     return None
+
+
+def _ironed(surface: Surface) -> Surface | None:
+    """Smooth ever harder and wider at the crossings. A crumpled groove loses its detail, but the rest stays put."""
+    volume, moved = surface.volume(), None
+    for attempt in range(_IRONINGS):
+        if not (crossing := crossing_faces(surface, moved)).any():
+            return surface
+        share, vertices = _around(surface, crossing, 3 + attempt), surface.vertices
+        for _ in range(8 * (attempt + 1)):
+            vertices = surface.topology.smoothed(vertices, 0.8 * share)
+        surface, moved = surface.with_vertices(vertices), (share[surface.faces, 0] > 0).any(1)
+        if (surface.volume() / volume - 1).abs() > _IRONED_VOLUME:
+            break
+    return None
+
+
+def _around(surface: Surface, faces: Tensor, rings: int) -> Tensor:
+    """``(V, 1)`` 1 on the faces that an ``(F,)`` mask marks, fading to 0 beyond so many rings of vertices."""
+    share = torch.zeros_like(surface.vertices[:, :1]).index_fill(0, surface.faces[faces].flatten(), 1)
+    for _ in range(rings):
+        share = share.maximum(surface.topology.smoothed(share))
+    return share
 
 
 def _winding_numbers(points: Tensor, surface: Surface) -> Tensor:
