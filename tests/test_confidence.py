@@ -1,8 +1,9 @@
 import pytest
 import torch
-from support import dice, ellipsoid
+from support import dice, ellipsoid, pose
 from torch.testing import assert_close
 
+from torchmpam import Volume
 from torchmpam.segmentation.confidence import Signs, _worst_patch
 
 
@@ -49,3 +50,27 @@ def test_a_clean_edge_in_the_wrong_place_is_not_ok(atlas, unseen):
 
 def test_a_better_boundary_wins_among_fits_whose_context_is_as_expected():
     assert Signs(0.7, 1.0).merit > Signs(0.66, 1.3).merit > Signs(0.9, 0.4).merit
+
+
+def signs_with(atlas, scan, surface):
+    segmenter = atlas.segmenter
+    return segmenter.signs(segmenter.placed([segmenter.subject(atlas.appearance_prior.scan(scan))], [surface]))[0]
+
+
+@torch.no_grad()
+def test_a_pole_alone_is_found_but_with_less_credit_than_the_whole(atlas, unseen, result, monkeypatch):
+    scan, truth = unseen
+    slices = truth.data.any(0).any(0).nonzero()[:, 0]
+    pole = scan.crop((0, 0, 0), (*scan.shape[:2], int(slices[2 * len(slices) // 5])))
+    whole, part = (signs_with(atlas, each, result.surface) for each in (scan, pole))
+    monkeypatch.setattr("torchmpam.segmentation.confidence._LEAST_CREDIT", 1.0)
+    assert whole == signs_with(atlas, scan, result.surface)
+    assert part.context < 0.85 * signs_with(atlas, pole, result.surface).context
+    assert part.status != "not_found"
+
+
+@torch.no_grad()
+def test_a_patient_turned_just_past_the_limit_keeps_the_organ(atlas, unseen, result):
+    matrix = pose(turn=(0.95, 0.0, 0.0))
+    scan = Volume(unseen[0].data, matrix.double() @ unseen[0].affine)
+    assert signs_with(atlas, scan, result.surface.transformed(matrix)).status != "not_found"

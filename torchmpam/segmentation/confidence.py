@@ -28,7 +28,10 @@ _STRANGENESS, _FAMILIARITY = 0.6, 0.6
 RAW_CONTEXT_SHARE = 0.2
 """The share of that agreement that a context model keeps if it reads raw intensities, as those of format 1 do."""
 _TWIN_LEAD = 0.05, 0.15  # From what an organ on the midline may have, to what only a twin has.
-_MOST_TURN = math.radians(45)  # Of a patient and the organ together. One kidney turned by 60° passes for the other.
+# Of a larger turn, only half is put down to the patient: one kidney turned by 60° passes for the other.
+_MOST_TURN = math.radians(45)
+# With less than this share in view, the context counts for less, down to this: a pole is easier to mimic than a whole.
+_AMPLE_VIEW, _LEAST_CREDIT = 0.6, 0.7
 _WITNESSES = 600  # Vertices at which the signs are read.
 _PATCH_WIDTH, _POSITION_WIDTH = 0.6, 0.5  # In organ radii.
 
@@ -49,9 +52,10 @@ class Signs(NamedTuple):
         reference, coarse = view.prior.reference, view.evidence(surface, 0, _WITNESSES)
         places = reference.vertices[:_WITNESSES] / reference.radius()
         agreement = _agreement(context, levels, coarse, reference)
+        credit = (coarse.visible.to(agreement).mean(-1) / _AMPLE_VIEW).clamp(_LEAST_CREDIT, 1)
         signs = (
             boundary_sign(surface, view),
-            _visible_mean(agreement, coarse.visible),
+            credit * _visible_mean(agreement, coarse.visible),
             _worst_patch(coarse.support(1.0) * agreement.sqrt(), coarse.visible, places),
         )
         return [cls(*each) for each in torch.stack(signs, -1).view(-1, 3).tolist()]
@@ -113,7 +117,7 @@ def _agreement(context: ContextModel, levels: Sequence[Field], found: Evidence, 
     upright, scale = torch.eye(3).to(posed), posed[..., 0].norm(dim=-1)
     cosine = (posed.diagonal(dim1=-2, dim2=-1).sum(-1) / scale - 1) / 2
     # An organ may be turned or large by itself, or together with all that surrounds it.
-    warps = upright, posed.where(cosine[..., None, None] > math.cos(_MOST_TURN), upright)
+    warps = upright, posed.where(cosine[..., None, None] > math.cos(_MOST_TURN), (posed + upright) / 2)
     own = [context.survey(levels, points, warp) for warp in warps]
     alone, together = (
         said.near.sigmoid() / (1 + ((said.position - places).norm(dim=-1) / _POSITION_WIDTH).square()) for said in own
