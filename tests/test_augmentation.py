@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from torchmpam.geometry.volume import world_grid
 from torchmpam.priors.appearance.rays import RayConfig, cast_rays
-from torchmpam.training.augmentation import Draws, with_lesions
+from torchmpam.training.augmentation import AugmentationConfig, Draws, with_lesions
 
 RADIUS = 30.0
 
@@ -28,3 +28,8 @@ def test_a_lesion_darkens_only_the_organ_and_only_for_its_share_of_the_rays(shar
     assert_close(change[outside], torch.zeros_like(change[outside]))
     assert not change[chosen:].any()
     assert (change[:chosen].flatten(1).amin(1) < -0.1).sum() >= 0.8 * chosen
+
+
+def test_contrast_varies_more_for_under_four_scans():
+    gains = [AugmentationConfig(gain=0.2).suited(cases, is_ct=True).gain for cases in (1, 2, 4, 14)]
+    assert gains == pytest.approx([0.4, 0.2 * 2**0.5, 0.2, 0.2])

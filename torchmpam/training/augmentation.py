@@ -27,7 +27,7 @@ class AugmentationConfig(Settings):
         turn: Of the whole scan, for the context model, in radians about each axis.
         slide: Of the organ's surroundings past it, and towards or away from it, for the context model, in organ radii.
         stretch: Of log length.
-        gain: Of log contrast.
+        gain: Of log contrast. With under four scans it is up to twice this: they may all be of one contrast phase.
         bias: Of the organ's own intensity as it is estimated, or for the context model of all intensities.
         bend: Of a smooth remapping of intensities, which stands for another sequence or scanner.
         washout: Not a deviation, but the share of CT samples whose bright tissues lose contrast, as if unenhanced.
@@ -51,7 +51,8 @@ class AugmentationConfig(Settings):
 
     def suited(self, cases: int, is_ct: bool) -> AugmentationConfig:
         """The changes for a training set."""
-        return replace(self, slip=self.slip / cases**0.5, washout=self.washout * is_ct)
+        root = cases**0.5
+        return replace(self, slip=self.slip / root, gain=self.gain * max(1, 2 / root), washout=self.washout * is_ct)
 
 
 class Draws:
