@@ -1,6 +1,7 @@
 from dataclasses import replace
 from itertools import repeat
 
+import pytest
 import torch
 from support import bean, dice, pose
 from torch.testing import assert_close
@@ -8,28 +9,62 @@ from torch.testing import assert_close
 from torchmpam.geometry.transforms import homogeneous
 from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.segmentation import segmenter
-from torchmpam.segmentation.localisation import enclosing_pose
+from torchmpam.segmentation.confidence import Signs
+from torchmpam.segmentation.localisation import resized
 
 
-def test_an_enclosing_pose_grows_a_fit_about_its_centre():
-    reference = bean()
-    reference = reference.with_vertices(reference.vertices - reference.vertices.mean(0))
-    fit = reference.transformed(pose(scale=0.7))
-    centre, grown = fit.vertices.mean(0), reference.transformed(enclosing_pose(reference, fit))
-    assert_close(grown.vertices - centre, 1.2 * (fit.vertices - centre), atol=1e-2, rtol=0)
-
-
-@torch.no_grad()
-def test_a_start_that_is_far_too_small_is_grown_until_it_holds_the_organ(atlas, unseen, result, monkeypatch):
+@pytest.fixture
+def located(atlas, unseen, result, monkeypatch):
+    """The Dice of the coarse fit, if the only vote is for a size, some mm above the organ's centre."""
     scan, truth = unseen
-    small = homogeneous(0.3 * torch.eye(3), result.surface.vertices.mean(0) - torch.tensor([0, 0, 30]))
-    monkeypatch.setattr(segmenter, "voted_poses", lambda *_: repeat(small))
 
-    def located(larger):
-        config = replace(atlas.config, convincing=0.9, nearby=0, elsewhere=0, larger=larger)
-        own = replace(atlas.segmenter, config=config)
+    @torch.no_grad()
+    def from_start(size, above, **settings):
+        start = homogeneous(size * torch.eye(3), result.surface.vertices.mean(0) + torch.tensor([0, 0, above]))
+        monkeypatch.setattr(segmenter, "voted_poses", lambda *_: repeat(start))
+        own = replace(atlas.segmenter, config=replace(atlas.config, nearby=0, elsewhere=0, **settings))
         (attempt,) = own.locate([own.subject(atlas.appearance_prior.scan(scan))])
         return dice(surface_to_mask(attempt.path[-1], truth), truth)
 
-    assert located(0) < 0.85
-    assert located(3) > 0.9
+    return from_start
+
+
+def test_a_resized_pose_scales_a_surface_about_its_centre():
+    reference = bean()
+    reference = reference.with_vertices(reference.vertices - reference.vertices.mean(0))
+    before, after = (reference.transformed(each).vertices for each in (pose(), resized(pose(), 1.2)))
+    assert_close(after - before.mean(0), 1.2 * (before - before.mean(0)), atol=1e-2, rtol=0)
+
+
+def test_a_start_that_is_far_too_small_is_grown_until_it_holds_the_organ(located):
+    assert located(0.3, -30, convincing=0.9, larger=0) < 0.85
+    assert located(0.3, -30, convincing=0.9) > 0.9
+
+
+def test_a_start_that_takes_in_a_neighbour_begins_again_smaller(located):
+    assert located(1.5, 15, convincing=0) < 0.85
+    assert located(1.5, 15, larger=0) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("signs", "starts"),
+    [
+        (Signs(0.9, 1.0, 1.0), 1),
+        (Signs(0.6, 1.5, 1.0), 3),  # Only the size is in doubt.
+        (Signs(0.6, 0.7, 1.0), 8),
+        (Signs(0.6, 1.5, 0.3), 8),
+        (Signs(0.1, 0.1, 0.1), 7),  # There is nothing to enlarge.
+    ],
+)
+@torch.no_grad()
+def test_starts_are_tried_only_for_what_is_in_doubt_and_the_first_wins_ties(atlas, unseen, monkeypatch, signs, starts):
+    attempts = []
+
+    def barely_improving(self, new):
+        attempts.extend(new)
+        return [signs._replace(boundary=signs.boundary * 1.001 ** len(attempts))]
+
+    monkeypatch.setattr(segmenter.Segmenter, "signs", barely_improving)
+    (best,) = atlas.segmenter.locate([atlas.segmenter.subject(atlas.appearance_prior.scan(unseen[0]))])
+    assert len(attempts) == starts
+    assert best is attempts[0]

@@ -70,6 +70,11 @@ class Signs(NamedTuple):
         return self.boundary * min(self.context, 1) ** 0.5
 
     @property
+    def is_in_place(self) -> bool:
+        """Whether the surroundings are familiar all round, so that only the outline can be wrong."""
+        return self.context >= 1 and self.patch >= _OK_PATCH
+
+    @property
     def strength(self) -> float:
         """The weakest sign, on the boundary's scale."""
         return min(self.boundary, _OK_STRENGTH * min(self.context / _OK_CONTEXT, self.patch / _OK_PATCH))

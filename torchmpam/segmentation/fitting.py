@@ -56,7 +56,8 @@ class SegmentationConfig(Settings):
 
     Args:
         convincing: The search for the organ ends at a coarse fit whose signs have this share of the usual strength.
-        nearby: If the first place is not convincing, how many around it are tried.
+        nearby: If the first fit is not convincing, it begins again smaller. If its place is still in doubt, this many
+            around it are tried.
         elsewhere: And then, how many in other parts of the scan.
         evolution: The search over pose and shape at each place.
         stages: The minimiser's stages. The first runs at each place, and the rest at the best.
@@ -66,7 +67,7 @@ class SegmentationConfig(Settings):
         larger: If no place is convincing, how often the best fit may begin again, enlarged, while that improves it.
     """
 
-    convincing: float = 0.7
+    convincing: float = 0.8
     nearby: int = 3
     elsewhere: int = 2
     evolution: EvolutionConfig = field(default_factory=EvolutionConfig)

@@ -24,7 +24,7 @@ _MOST_VOTERS, _SCOUTS, _OVERLAP_POINTS = 1000, 300, 150
 _OVERLAP_SPACINGS = 0.6, 0.25, 0.1
 # Enough to search a whole body for an organ of 3 ml.
 _MOST_POINTS = 5_000_000
-_MOST_STRETCH, _GROWTH = 1.2, 1.2
+_MOST_STRETCH = 1.2
 # The expected error of a position is never trusted below this.
 _LEAST_ERROR = 0.05
 
@@ -71,13 +71,9 @@ def swept_poses(appearance: AppearancePrior, scan: Scan, centre: Tensor) -> Iter
     return (homogeneous(upright, best) for best in _peaks(centres, (-costs).exp(), 2.1 * _SWEEP_SPACING * radius))
 
 
-def enclosing_pose(reference: Surface, fit: Surface) -> Tensor:
-    """The ``(4, 4)`` pose of a fit, made larger.
-
-    A start that is too small may stop at an edge inside the organ, such as a fissure, and miss the lobe beyond it.
-    """
-    pose = fit_transform(reference.vertices, fit.vertices, "affine")
-    return homogeneous(_GROWTH * pose[:3, :3], pose[:3, 3])
+def resized(pose: Tensor, factor: float) -> Tensor:
+    """A ``(4, 4)`` pose, scaled about the organ's centre."""
+    return homogeneous(factor * pose[:3, :3], pose[:3, 3])
 
 
 def overlapping_pose(reference: Surface, mask: Volume) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import islice
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchmpam.geometry.intersections import untangle
 from torchmpam.geometry.surface import Surface, stacked, unbatched
+from torchmpam.geometry.transforms import fit_transform
 from torchmpam.geometry.volume import Volume, stacked_levels
 from torchmpam.priors.appearance.context import ContextModel
 from torchmpam.priors.appearance.prior import AppearancePrior, View
@@ -22,7 +23,11 @@ from torchmpam.priors.terms import BoundTerm, EnergyTerm, side_by_side
 from torchmpam.segmentation.confidence import Signs, vertex_uncertainty
 from torchmpam.segmentation.evolution import evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
-from torchmpam.segmentation.localisation import enclosing_pose, swept_poses, voted_poses
+from torchmpam.segmentation.localisation import resized, swept_poses, voted_poses
+
+_SMALLER, _LARGER = 0.75, 1.2
+# The earlier start is the likelier, so a later one must beat it by this factor: a leak can raise the merit a little.
+_CLEAR_LEAD = 1.05
 
 
 @dataclass(frozen=True)
@@ -141,10 +146,14 @@ class Segmenter:
         """Poses to start from. The caller adds the outcome of each to ``trials`` before it asks for the next."""
         voted = voted_poses(self.context, subject.context_levels, self.shape.radius, subject.near)
         yield (first := next(voted))
-        yield from islice(swept_poses(self.appearance, subject.scan, first[:3, 3]), self.config.nearby)
-        yield from islice(voted, self.config.elsewhere)
+        # Too large a start may swallow a neighbour. Too small a one may stop at a fissure, and miss the lobe beyond.
+        yield resized(first, _SMALLER)
+        if not _best(trials).signs.is_in_place:
+            yield from islice(swept_poses(self.appearance, subject.scan, first[:3, 3]), self.config.nearby)
+            yield from islice(voted, self.config.elsewhere)
         for _ in range(self.config.larger if _best(trials).signs.status != "not_found" else 0):
-            yield enclosing_pose(self.shape.reference, _best(trials).attempt.path[-1])
+            fit = _best(trials).attempt.path[-1]
+            yield resized(fit_transform(self.shape.mean, fit.vertices, "affine"), _LARGER)
             if _best(trials) is not trials[-1]:
                 return
 
@@ -157,7 +166,7 @@ class Segmenter:
 
 
 def _best(trials: Sequence[_Trial]) -> _Trial:
-    return max(trials, key=lambda trial: trial.signs.merit)
+    return reduce(lambda best, trial: trial if trial.signs.merit > _CLEAR_LEAD * best.signs.merit else best, trials)
 
 
 def _latest(attempts: Sequence[Attempt]) -> Surface:
