@@ -93,7 +93,7 @@ atlas:
       lesions: 0.12
       noise: 0.06
   segmentation:
-    convincing: 0.8
+    convincing: 0.7
     nearby: 3
     elsewhere: 2
     evolution:

@@ -50,8 +50,9 @@ def test_a_start_that_takes_in_a_neighbour_begins_again_smaller(located):
     ("signs", "starts"),
     [
         (Signs(0.9, 1.0, 1.0), 1),
+        (Signs(0.75, 1.0, 1.0), 2),
         (Signs(0.6, 1.5, 1.0), 3),  # Only the size is in doubt.
-        (Signs(0.6, 0.7, 1.0), 8),
+        (Signs(0.6, 0.58, 1.0), 8),
         (Signs(0.6, 1.5, 0.3), 8),
         (Signs(0.1, 0.1, 0.1), 7),  # There is nothing to enlarge.
     ],

@@ -72,7 +72,7 @@ class Signs(NamedTuple):
     @property
     def is_in_place(self) -> bool:
         """Whether the surroundings are familiar all round, so that only the outline can be wrong."""
-        return self.context >= 1 and self.patch >= _OK_PATCH
+        return self.context >= _OK_CONTEXT and self.patch >= _OK_PATCH
 
     @property
     def strength(self) -> float:

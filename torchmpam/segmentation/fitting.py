@@ -67,7 +67,7 @@ class SegmentationConfig(Settings):
         larger: If no place is convincing, how often the best fit may begin again, enlarged, while that improves it.
     """
 
-    convincing: float = 0.8
+    convincing: float = 0.7
     nearby: int = 3
     elsewhere: int = 2
     evolution: EvolutionConfig = field(default_factory=EvolutionConfig)

@@ -28,6 +28,7 @@ from torchmpam.segmentation.localisation import resized, swept_poses, voted_pose
 _SMALLER, _LARGER = 0.75, 1.2
 # The earlier start is the likelier, so a later one must beat it by this factor: a leak can raise the merit a little.
 _CLEAR_LEAD = 1.05
+_UNRIVALLED = 1.15  # A first fit has beaten no other, so it must be this much more convincing.
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Segmenter:
     def locate(self, subjects: Sequence[Subject]) -> list[Attempt]:
         """The first stage, at the best place in each scan.
 
-        Starts are tried until one is convincing, which is usually the first.
+        Starts are tried until the best is convincing, which usually takes one or two.
         """
         trials: list[list[_Trial]] = [[] for _ in subjects]
         pending = {index: self._candidates(subject, trials[index]) for index, subject in enumerate(subjects)}
@@ -111,7 +112,8 @@ class Segmenter:
             attempts = self._evolved([subjects[index] for index in poses], torch.stack(list(poses.values())))
             for index, attempt, signs in zip(poses, attempts, self.signs(attempts), strict=True):
                 trials[index].append(_Trial(attempt, signs))
-                if signs.strength >= self.config.convincing:
+                needed = self.config.convincing * (_UNRIVALLED if len(trials[index]) == 1 else 1)
+                if _best(trials[index]).signs.strength >= needed:
                     del pending[index]
         return [_best(own).attempt for own in trials]
 
