@@ -60,6 +60,15 @@ def test_downsampling_leaves_a_ramp_in_place(spacing):
     )
 
 
+@pytest.mark.parametrize("spacing", [0.1, 1.3, 2.2, 6.0])
+def test_downsampling_in_blocks_equals_the_dense_product(spacing, monkeypatch):
+    volume = noise((30, 41, 37))
+    monkeypatch.setattr("torchmpam.geometry.resampling._CPU_BLOCK_ROWS", 3)
+    blocked = downsample(volume, spacing).data
+    monkeypatch.setattr("torchmpam.geometry.resampling._CPU_BLOCK_ROWS", 1000)
+    assert_close(blocked, downsample(volume, spacing).data)
+
+
 def test_a_mask_is_placed_by_world_coordinates():
     mask = oblique_grid((12, 10, 8)).with_data(torch.rand(12, 10, 8) > 0.6)
     assert torch.equal(resample_mask(reordered(mask.trimmed().padded(2), (2, 0, 1), {1}), mask).data, mask.data)

@@ -9,6 +9,7 @@ from torchmpam.geometry.transforms import homogeneous, transform_points
 from torchmpam.geometry.volume import Volume
 
 _SLAB_VOXELS = 2**21
+_CPU_BLOCK_ROWS = 24
 
 
 def gaussian_matrix(positions: Tensor, size: int, sigma: float) -> Tensor:
@@ -19,15 +20,21 @@ def gaussian_matrix(positions: Tensor, size: int, sigma: float) -> Tensor:
 
 def filter_axes(data: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     """Multiply each of the last three axes of ``data`` by its ``(new size, old size)`` matrix."""
-    return _filter_first(_filter_planes(data, matrices), matrices[0])
-
-
-def _filter_planes(data: Tensor, matrices: Sequence[Tensor]) -> Tensor:
-    return matrices[1] @ (data @ matrices[2].mT)
+    return _filter_first(matrices[1] @ (data @ matrices[2].mT), matrices[0])
 
 
 def _filter_first(data: Tensor, matrix: Tensor) -> Tensor:
     return (matrix @ data.flatten(-2)).unflatten(-1, data.shape[-2:])
+
+
+def _blocks(matrix: Tensor, like: Tensor) -> list[tuple[Tensor, slice]]:
+    """A banded matrix's rows in blocks, each with only the columns that it uses. That spares a CPU most of the work."""
+    blocks = []
+    for rows in matrix.split(_CPU_BLOCK_ROWS if like.is_cpu else len(matrix)):
+        used = rows.any(0).nonzero()
+        columns = slice(int(used[0]), int(used[-1]) + 1)
+        blocks.append((rows[:, columns].contiguous().to(like), columns))
+    return blocks
 
 
 def downsample(volume: Volume, spacing: float, convert: Callable[[Tensor], Tensor] = Tensor.float) -> Volume:
@@ -52,14 +59,18 @@ def downsample(volume: Volume, spacing: float, convert: Callable[[Tensor], Tenso
         # The voxels are taken to have a blur of half their spacing already, and the result has the same.
         sigma = 0.5 * (step**2 - 1) ** 0.5
         weights = gaussian_matrix(positions, size, sigma) if sigma > 0.5 else _linear(positions, size)
-        matrices.append((weights / weights.sum(1, keepdim=True)).to(like))
+        matrices.append(weights / weights.sum(1, keepdim=True))
     # Filled in place: results kept between the slabs' buffers would fragment the heap to several times its size.
     planes = like.new_empty(*volume.data.shape[:-2], len(matrices[1]), len(matrices[2]))
+    second, third = (_blocks(matrix, like) for matrix in matrices[1:])
     count = max(1, _SLAB_VOXELS // (volume.shape[1] * volume.shape[2]))
     for first in range(0, volume.shape[0], count):
         slab = ..., slice(first, first + count), slice(None), slice(None)
-        planes[slab] = _filter_planes(convert(volume.data[slab]), matrices)
-    return Volume(_filter_first(planes, matrices[0]), volume.affine @ homogeneous(steps.diag(), torch.stack(origin)))
+        voxels = convert(volume.data[slab])
+        voxels = torch.cat([block @ voxels[..., columns, :] for block, columns in second], -2)
+        planes[slab] = torch.cat([voxels[..., columns] @ block.mT for block, columns in third], -1)
+    affine = volume.affine @ homogeneous(steps.diag(), torch.stack(origin))
+    return Volume(_filter_first(planes, matrices[0].to(like)), affine)
 
 
 def _linear(positions: Tensor, size: int) -> Tensor:
