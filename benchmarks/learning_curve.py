@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 COUNTS = {"liver": (1, 5, 14), "left-kidney": (1, 5, 14), "hippocampus": (1, 5, 20)}
 PEERS = {"unet": ("U-Net", "tab:orange"), "multiatlas": ("ANTs multi-atlas", "tab:green")}
-# The same peers' Dice on the same scans, from a machine with bfloat16, where the U-Net gets more steps in its time.
+# The same peers' Dice on the same scans, from separate runs with bfloat16. The better of two figures is drawn.
 ELSEWHERE = {
     ("unet", "liver"): {5: 0.924, 14: 0.926},
     ("unet", "left-kidney"): {5: 0.886, 14: 0.922},
