@@ -56,6 +56,7 @@ class SegmentationConfig(Settings):
 
     Args:
         convincing: The search for the organ ends at a coarse fit whose signs have this share of the usual strength.
+            The first fit needs a little more.
         nearby: If the first fit is not convincing, it begins again smaller. If its place is still in doubt, this many
             around it are tried.
         elsewhere: And then, how many in other parts of the scan.
