@@ -19,7 +19,7 @@ from torchmpam.io.tensors import FORMAT_VERSION
 from torchmpam.priors import EnergyTerm
 from torchmpam.runs.synthetic import synthetic_case
 from torchmpam.segmentation import EvolutionConfig, evolve
-from torchmpam.segmentation.confidence import RAW_CONTEXT_SHARE, Signs
+from torchmpam.segmentation.signs import RAW_CONTEXT_SHARE, Signs
 from torchmpam.training import AtlasModule
 
 

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 from torchmpam.geometry.transforms import homogeneous
 from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.segmentation import segmenter
-from torchmpam.segmentation.confidence import Signs
 from torchmpam.segmentation.localisation import resized
+from torchmpam.segmentation.verdict import Verdict
 
 
 @pytest.fixture
@@ -49,12 +49,13 @@ def test_a_start_that_takes_in_a_neighbour_begins_again_smaller(located):
 @pytest.mark.parametrize(
     ("signs", "starts"),
     [
-        (Signs(0.9, 1.0, 1.0), 1),
-        (Signs(0.75, 1.0, 1.0), 2),
-        (Signs(0.6, 1.5, 1.0), 3),  # Only the size is in doubt.
-        (Signs(0.6, 0.58, 1.0), 8),
-        (Signs(0.6, 1.5, 0.3), 8),
-        (Signs(0.1, 0.1, 0.1), 7),  # There is nothing to enlarge.
+        ((0.9, 1.0, 1.0, 1.0), 1),
+        ((0.75, 1.0, 1.0, 1.0), 2),
+        ((0.6, 1.5, 1.0, 1.0), 3),  # Only the size is in doubt.
+        ((0.9, 1.0, 1.0, 0.6), 3),
+        ((0.6, 0.58, 1.0, 1.0), 8),
+        ((0.6, 1.5, 0.3, 1.0), 8),
+        ((0.1, 0.1, 0.1, 1.0), 7),  # There is nothing to enlarge.
     ],
 )
 @torch.no_grad()
@@ -63,9 +64,9 @@ def test_starts_are_tried_only_for_what_is_in_doubt_and_the_first_wins_ties(atla
 
     def barely_improving(self, new):
         attempts.extend(new)
-        return [signs._replace(boundary=signs.boundary * 1.001 ** len(attempts))]
+        return [Verdict(signs[0] * 1.001 ** len(attempts), *signs[1:])]
 
-    monkeypatch.setattr(segmenter.Segmenter, "signs", barely_improving)
+    monkeypatch.setattr(segmenter.Segmenter, "verdicts", barely_improving)
     (best,) = atlas.segmenter.locate([atlas.segmenter.subject(atlas.appearance_prior.scan(unseen[0]))])
     assert len(attempts) == starts
     assert best is attempts[0]

@@ -35,11 +35,11 @@ from torchmpam.priors import (
 from torchmpam.priors.appearance.modes import ProfileModes
 from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.registration.reference import align_surface
-from torchmpam.segmentation.confidence import RAW_CONTEXT_SHARE, Signs
 from torchmpam.segmentation.fitting import SegmentationConfig
 from torchmpam.segmentation.refinement import RefinementConfig, refine, with_detail
 from torchmpam.segmentation.result import Segmentation
 from torchmpam.segmentation.segmenter import Segmenter, Subject
+from torchmpam.segmentation.signs import RAW_CONTEXT_SHARE, Signs
 
 _APPEARANCE_PRIORS = {"tuned": MPAM, "mpam": NearestMode, "pcap": NearestMode, "edges": EdgePrior}
 

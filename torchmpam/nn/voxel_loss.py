@@ -17,9 +17,9 @@ from torchmpam.priors import ShapeModel
 from torchmpam.priors.appearance.outline import Outline
 from torchmpam.priors.appearance.prior import View
 from torchmpam.priors.terms import BoundTerm
-from torchmpam.segmentation.confidence import boundary_sign
 from torchmpam.segmentation.fitting import Stage, run_stages
 from torchmpam.segmentation.localisation import overlapping_pose
+from torchmpam.segmentation.signs import boundary_sign
 
 _STAGES = (
     Stage(0, 3, 3.0, 1.5, vertices=200),

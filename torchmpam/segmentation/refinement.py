@@ -59,7 +59,7 @@ def refine(segmenter: Segmenter, subject: Subject, prediction: Volume, config: R
     *_, traced = run_stages(own, _TRACING, shape, sampling, [outline], segmenter.config)
     # An atlas that doubts its own fit is in no position to overrule anyone.
     doubt = 1 - _belief(own, traced, View(segmenter.appearance, attempt.levels), config)
-    belief = 1 - segmenter.signs([attempt])[0].confidence * doubt
+    belief = 1 - segmenter.verdicts([attempt])[0].confidence * doubt
     # Should the last of these be tangled beyond repair, an earlier one serves.
     blends = [own.with_vertices(own.vertices.lerp(traced.vertices, belief[:, None] * n / 8)) for n in range(1, 9)]
     return segmenter.judge([attempt._replace(path=attempt.path + blends)])[0], belief
@@ -91,9 +91,9 @@ def _own_fit(segmenter: Segmenter, subject: Subject, prediction: Volume, config:
     (attempt,) = segmenter.advance([attempt._replace(terms=[guide])], stages[:1])
     attempts = segmenter.advance(segmenter.placed([subject], attempt.path[-1:]), stages)
     attempts[0].path.insert(0, start)
-    if segmenter.signs(attempts)[0].status != "ok":
+    if segmenter.verdicts(attempts)[0].status != "ok":
         elsewhere = segmenter.advance(segmenter.locate([subject]), stages[1:])
-        if segmenter.signs(elsewhere)[0].status == "ok":
+        if segmenter.verdicts(elsewhere)[0].status == "ok":
             return elsewhere[0]
     return attempts[0]
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.segmentation.confidence import Status
 from torchmpam.segmentation.segmenter import Fit
+from torchmpam.segmentation.verdict import Status
 
 # An organ is truncated if more than this share of its vertices is outside the scan.
 _TRUNCATED = 0.02
@@ -37,7 +37,7 @@ class Segmentation:
     @classmethod
     def of(cls, fit: Fit, scan: Volume, is_there: bool = False) -> Segmentation:
         """The result of a fit. If the organ ``is_there`` for certain, a poor fit is only doubtful."""
-        confidence, status = fit.signs.confidence, fit.signs.status
+        confidence, status = fit.verdict.confidence, fit.verdict.status
         if status == "not_found" and not is_there:
             return cls.nothing(scan, confidence)
         mask, status = surface_to_mask(fit.surface, scan), "ok" if status == "ok" else "doubtful"

@@ -19,11 +19,13 @@ from torchmpam.priors.appearance.context import ContextModel
 from torchmpam.priors.appearance.prior import AppearancePrior, View
 from torchmpam.priors.intensity import Scan
 from torchmpam.priors.shape.model import ShapeModel
+from torchmpam.priors.shape.plausibility import plausibility
 from torchmpam.priors.terms import BoundTerm, EnergyTerm, side_by_side
-from torchmpam.segmentation.confidence import Signs, vertex_uncertainty
 from torchmpam.segmentation.evolution import evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
 from torchmpam.segmentation.localisation import resized, swept_poses, voted_poses
+from torchmpam.segmentation.signs import Signs, vertex_uncertainty
+from torchmpam.segmentation.verdict import Verdict
 
 _SMALLER, _LARGER = 0.75, 1.2
 # The earlier start is the likelier, so a later one must beat it by this factor: a leak can raise the merit a little.
@@ -61,14 +63,13 @@ class Fit(NamedTuple):
     """A final surface, and what speaks for it."""
 
     surface: Surface
-    signs: Signs
-    """As shares of those expected."""
+    verdict: Verdict
     uncertainty: Tensor
 
 
 class _Trial(NamedTuple):
     attempt: Attempt
-    signs: Signs
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,10 @@ class Segmenter:
         pending = {index: self._candidates(subject, trials[index]) for index, subject in enumerate(subjects)}
         while poses := {index: pose for index, rest in pending.items() if (pose := next(rest, None)) is not None}:
             attempts = self._evolved([subjects[index] for index in poses], torch.stack(list(poses.values())))
-            for index, attempt, signs in zip(poses, attempts, self.signs(attempts), strict=True):
-                trials[index].append(_Trial(attempt, signs))
+            for index, attempt, verdict in zip(poses, attempts, self.verdicts(attempts), strict=True):
+                trials[index].append(_Trial(attempt, verdict))
                 needed = self.config.convincing * (_UNRIVALLED if len(trials[index]) == 1 else 1)
-                if _best(trials[index]).signs.strength >= needed:
+                if _best(trials[index]).verdict.strength >= needed:
                     del pending[index]
         return [_best(own).attempt for own in trials]
 
@@ -132,14 +133,13 @@ class Segmenter:
         attempts = [attempt._replace(path=[untangle(attempt.path)]) for attempt in attempts]
         view, surfaces = self.view(attempts), _latest(attempts)
         uncertainties = vertex_uncertainty(view.evidence(surfaces, len(view.levels) - 1))
-        return list(map(Fit, unbatched(surfaces), self.signs(attempts), uncertainties))
+        return list(map(Fit, unbatched(surfaces), self.verdicts(attempts), uncertainties))
 
-    def signs(self, attempts: Sequence[Attempt]) -> list[Signs]:
-        """As shares of those expected."""
-        levels = stacked_levels([attempt.subject.context_levels for attempt in attempts])
-        return [
-            each.over(self.expected) for each in Signs.of(_latest(attempts), self.view(attempts), self.context, levels)
-        ]
+    def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        surfaces, levels = _latest(attempts), stacked_levels([attempt.subject.context_levels for attempt in attempts])
+        signs = Signs.of(surfaces, self.view(attempts), self.context, levels)
+        shapes = plausibility(self.shape, surfaces).tolist()
+        return [Verdict(*own.over(self.expected), shape) for own, shape in zip(signs, shapes, strict=True)]
 
     def view(self, attempts: Sequence[Attempt]) -> View:
         return View(self.appearance, stacked_levels([attempt.levels for attempt in attempts]))
@@ -150,10 +150,10 @@ class Segmenter:
         yield (first := next(voted))
         # Too large a start may swallow a neighbour. Too small a one may stop at a fissure, and miss the lobe beyond.
         yield resized(first, _SMALLER)
-        if not _best(trials).signs.is_in_place:
+        if not _best(trials).verdict.is_in_place:
             yield from islice(swept_poses(self.appearance, subject.scan, first[:3, 3]), self.config.nearby)
             yield from islice(voted, self.config.elsewhere)
-        for _ in range(self.config.larger if _best(trials).signs.status != "not_found" else 0):
+        for _ in range(self.config.larger if _best(trials).verdict.status != "not_found" else 0):
             fit = _best(trials).attempt.path[-1]
             yield resized(fit_transform(self.shape.mean, fit.vertices, "affine"), _LARGER)
             if _best(trials) is not trials[-1]:
@@ -168,7 +168,7 @@ class Segmenter:
 
 
 def _best(trials: Sequence[_Trial]) -> _Trial:
-    return reduce(lambda best, trial: trial if trial.signs.merit > _CLEAR_LEAD * best.signs.merit else best, trials)
+    return reduce(lambda best, trial: trial if trial.verdict.merit > _CLEAR_LEAD * best.verdict.merit else best, trials)
 
 
 def _latest(attempts: Sequence[Attempt]) -> Surface:

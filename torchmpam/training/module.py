@@ -21,7 +21,7 @@ from torchmpam.io.files import AnyPath, reading
 from torchmpam.priors import MPAM
 from torchmpam.priors.appearance.prior import View
 from torchmpam.progress import ForEach, Item, Result, silently
-from torchmpam.segmentation.confidence import Signs
+from torchmpam.segmentation.signs import Signs
 from torchmpam.training.augmentation import Draws
 from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache

@@ -1,11 +1,11 @@
-"""How far to trust a fitted surface."""
+"""What in a scan speaks for a fitted surface."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from statistics import median
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +18,6 @@ from torchmpam.priors.appearance.context import ContextModel, Whereabouts
 from torchmpam.priors.appearance.evidence import Evidence
 from torchmpam.priors.appearance.prior import View
 
-Status = Literal["ok", "doubtful", "not_found"]
-
-# Patients with the organ, and look-alikes without it, come close to these limits; see docs/evaluation.md.
-_OK_STRENGTH, _OK_CONTEXT, _OK_PATCH = 0.78, 0.6, 0.5
-_CONFIDENCE_WIDTH, _LEAST_PRESENCE = 0.06, 0.5
 # The context model agrees less with a new scan than with its own K: by the first of these, over K to the second.
 _STRANGENESS, _FAMILIARITY = 0.6, 0.6
 RAW_CONTEXT_SHARE = 0.2
@@ -61,35 +56,8 @@ class Signs(NamedTuple):
         return [cls(*each) for each in torch.stack(signs, -1).view(-1, 3).tolist()]
 
     def over(self, expected: Signs) -> Signs:
-        """As shares of what an atlas expects, which is what the verdicts below are made from."""
+        """As shares of what an atlas expects."""
         return Signs(*(own / max(usual, 1e-3) for own, usual in zip(self, expected, strict=True)))
-
-    @property
-    def merit(self) -> float:
-        """For choosing among fits in one scan. Once the context agrees as expected, the boundary alone decides."""
-        return self.boundary * min(self.context, 1) ** 0.5
-
-    @property
-    def is_in_place(self) -> bool:
-        """Whether the surroundings are familiar all round, so that only the outline can be wrong."""
-        return self.context >= _OK_CONTEXT and self.patch >= _OK_PATCH
-
-    @property
-    def strength(self) -> float:
-        """The weakest sign, on the boundary's scale."""
-        return min(self.boundary, _OK_STRENGTH * min(self.context / _OK_CONTEXT, self.patch / _OK_PATCH))
-
-    @property
-    def confidence(self) -> float:
-        """From 0 to 1; above a half is ``ok``."""
-        return 1 / (1 + math.exp((_OK_STRENGTH - self.strength) / _CONFIDENCE_WIDTH))
-
-    @property
-    def status(self) -> Status:
-        """Whether the organ is there is mostly for the context to say: a bone has a clear boundary too."""
-        if self.strength >= _OK_STRENGTH:
-            return "ok"
-        return "doubtful" if self.context * self.boundary**0.25 >= _LEAST_PRESENCE else "not_found"
 
     @classmethod
     def expected(cls, signs: Sequence[Signs], cases: int, standardised: bool = True) -> Signs:
