@@ -92,6 +92,18 @@ def blotted(share: float) -> Shift:
     return shift
 
 
+def repainted(offset: tuple[float, float, float], hu: float | None = None) -> Shift:
+    """A ball as large as the organ, ``offset`` radii from its centre, gets one value: by default the organ's own."""
+
+    def shift(scan: Volume, mask: Volume) -> Pair:
+        points, radius = scan.points(), (750 * mask.millilitres() / torch.pi) ** (1 / 3)
+        ball = (points - points[mask.data].mean(0) - radius * torch.tensor(offset)).norm(dim=-1) < radius
+        value = scan.data[mask.data].median() if hu is None else hu
+        return scan.with_data(scan.data.masked_fill(ball, value)), mask
+
+    return shift
+
+
 def blurred(millimetres: float) -> Shift:
     return lambda scan, mask: (scan.with_data(downsample(scan, millimetres).sample(scan.points())), mask)
 
@@ -132,7 +144,10 @@ DEGRADED: dict[str, Shift] = {
     "turned 50°": turned(0, 0, 50),
     "turned 90°": turned(90, 0, 0),
     "top 25 % blotted": blotted(0.25),
+    "top 35 % blotted": blotted(0.35),
     "top 50 % blotted": blotted(0.5),
+    "a part turned to fat": repainted((0, -0.6, -0.6), -100),
+    "a lump joined on": repainted((0, 1, -1)),
 }
 
 WITHOUT: dict[str, Shift] = {
