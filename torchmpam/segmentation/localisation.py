@@ -24,7 +24,9 @@ _MOST_VOTERS, _SCOUTS, _OVERLAP_POINTS = 1000, 300, 150
 _OVERLAP_SPACINGS = 0.6, 0.25, 0.1
 # Enough to search a whole body for an organ of 3 ml.
 _MOST_POINTS = 5_000_000
-_MOST_STRETCH = 1.2
+# The context model knows a smaller or a larger patient only if its probes are spread to match.
+_PATIENT_SIZES, _MOST_STRETCH = (1 / 1.2, 1.0, 1.2), 1.13
+_SIZE_SHARPNESS = 4
 # The expected error of a position is never trusted below this.
 _LEAST_ERROR = 0.05
 
@@ -120,10 +122,20 @@ def _trust(said: Whereabouts) -> Tensor:
 
 
 def _pose_at(context: ContextModel, levels: Sequence[Volume], centre: Tensor, radius: float) -> Tensor:
-    """A robust affine regression of points near a centre on the positions that they report."""
-    line = torch.linspace(-1.4 * radius, 1.4 * radius, 11, dtype=centre.dtype, device=centre.device)
+    """The mean of the poses near a centre in patients of each size, which favours those that many points agree on."""
+    fits = [_regressed(context, levels, centre, radius, size) for size in _PATIENT_SIZES]
+    poses, supports = (torch.stack(each) for each in zip(*fits, strict=True))
+    return ((_SIZE_SHARPNESS * supports.log()).softmax(0)[:, None, None] * poses).sum(0).to(centre)
+
+
+def _regressed(
+    context: ContextModel, levels: Sequence[Volume], centre: Tensor, radius: float, size: float
+) -> tuple[Tensor, Tensor]:
+    """A robust affine regression of points near a centre on the positions that they report, and its total weight."""
+    radius *= size
+    line = torch.linspace(-1.4 * radius, 1.4 * radius, 8, dtype=centre.dtype, device=centre.device)
     points = centre + torch.cartesian_prod(line, line, line)
-    said = context.survey(levels, points)
+    said = context.survey(levels, points, size * torch.eye(3).to(centre))
     positions, trust = radius * said.position, _trust(said) * levels[0].contains(points) + 1e-9
     # These small decompositions would each make a GPU wait, so they run on the CPU.
     placed, positions, points, trust = (each.cpu() for each in (centre + positions, positions, points, trust))
@@ -131,7 +143,7 @@ def _pose_at(context: ContextModel, levels: Sequence[Volume], centre: Tensor, ra
         weights = trust / (1 + ((placed - points).norm(dim=1) / (_VOTE_WIDTH * radius)).square()).square()
         pose = _bounded_affine(positions, points, weights)
         placed = transform_points(pose, positions)
-    return pose.to(centre)
+    return resized(pose, size), weights.sum()
 
 
 def _bounded_affine(source: Tensor, target: Tensor, weights: Tensor) -> Tensor:
