@@ -1,15 +1,18 @@
 from dataclasses import replace
 from itertools import repeat
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import bean, dice, pose
 from torch.testing import assert_close
 
-from torchmpam.geometry.transforms import homogeneous
+from torchmpam import Volume
+from torchmpam.geometry.transforms import homogeneous, transform_points
 from torchmpam.geometry.voxelising import surface_to_mask
+from torchmpam.priors.appearance.context import Whereabouts
 from torchmpam.segmentation import segmenter
-from torchmpam.segmentation.localisation import resized
+from torchmpam.segmentation.localisation import resized, voted_poses
 from torchmpam.segmentation.verdict import Verdict
 
 
@@ -34,6 +37,20 @@ def test_a_resized_pose_scales_a_surface_about_its_centre():
     reference = reference.with_vertices(reference.vertices - reference.vertices.mean(0))
     before, after = (reference.transformed(each).vertices for each in (pose(), resized(pose(), 1.2)))
     assert_close(after - before.mean(0), 1.2 * (before - before.mean(0)), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize(("patient", "organ"), [(1 / 1.2, 0.75), (1.0, 1.1), (1.2, 1.35)])
+def test_the_voted_pose_is_found_by_a_model_that_knows_a_patient_only_with_probes_to_match(patient, organ):
+    truth, radius = pose(shift=(10.0, -5.0, 20.0), scale=organ), 30.0
+    scan = Volume(torch.zeros(30, 30, 30), homogeneous(10 * torch.eye(3), torch.full((3,), -150.0)))
+
+    def survey(levels, points, warp=None):
+        position = transform_points(truth.inverse(), points) / radius
+        near, is_lost = 5 * (2 - position.norm(dim=-1)), warp is not None and abs(warp[0, 0] - patient) > 0.01
+        return Whereabouts(position + is_lost * torch.randn_like(position), torch.full_like(near, -3), near, near)
+
+    voted = next(voted_poses(SimpleNamespace(survey=survey), [scan], radius))
+    assert_close(voted, truth, atol=0.01, rtol=0.001)
 
 
 def test_a_start_that_is_far_too_small_is_grown_until_it_holds_the_organ(located):
