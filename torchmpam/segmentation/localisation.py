@@ -26,7 +26,7 @@ _OVERLAP_SPACINGS = 0.6, 0.25, 0.1
 _MOST_POINTS = 5_000_000
 # The context model knows a smaller or a larger patient only if its probes are spread to match.
 _PATIENT_SIZES, _MOST_STRETCH = (1 / 1.2, 1.0, 1.2), 1.13
-_SIZE_SHARPNESS = 4
+_SIZE_SHARPNESS = 4  # A size counts by the weight of the points that agree on its pose, to this power.
 # The expected error of a position is never trusted below this.
 _LEAST_ERROR = 0.05
 

@@ -14,6 +14,7 @@ from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
 from torchmpam.priors.appearance.outline import Outline
 from torchmpam.priors.appearance.prior import View
+from torchmpam.priors.shape.plausibility import plausibility
 from torchmpam.segmentation.fitting import Stage, run_stages
 from torchmpam.segmentation.localisation import overlapping_pose
 from torchmpam.segmentation.segmenter import Attempt, Fit, Segmenter, Subject
@@ -57,9 +58,12 @@ def refine(segmenter: Segmenter, subject: Subject, prediction: Volume, config: R
     attempt = _own_fit(segmenter, subject, prediction, config)
     own, outline = attempt.path[-1], _outline(segmenter, prediction, attempt.path[-1])
     *_, traced = run_stages(own, _TRACING, shape, sampling, [outline], segmenter.config)
-    # An atlas that doubts its own fit is in no position to overrule anyone.
+    # An atlas that doubts its own fit is in no position to overrule anyone. But an odd shape may be the patient's, so
+    # it counts only as far as the prediction's is less odd.
+    (verdict,) = segmenter.verdicts([attempt])
+    verdict = verdict._replace(shape=verdict.shape / min(1, float(plausibility(shape, traced))))
     doubt = 1 - _belief(own, traced, View(segmenter.appearance, attempt.levels), config)
-    belief = 1 - segmenter.verdicts([attempt])[0].confidence * doubt
+    belief = 1 - verdict.confidence * doubt
     # Should the last of these be tangled beyond repair, an earlier one serves.
     blends = [own.with_vertices(own.vertices.lerp(traced.vertices, belief[:, None] * n / 8)) for n in range(1, 9)]
     return segmenter.judge([attempt._replace(path=attempt.path + blends)])[0], belief

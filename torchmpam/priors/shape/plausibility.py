@@ -9,8 +9,8 @@ from torchmpam.priors.shape.posterior import Conditioning, Posterior
 
 # A surface counts as one measurement with this error, in organ radii. So a missing part matters, and fine detail not.
 _BLUR = 0.036
-_USUAL_ENERGY = 6.0  # Of a second patient, to a model of one.
-_SLACK = 7.0
+_USUAL_ENERGY = 6.0  # Of a second patient, to a model of one. It counts as much as one training shape does.
+_SLACK = 7.0  # Added to both energies: a few shapes that are alike do not show that all patients are.
 
 
 def plausibility(model: ShapeModel, surface: Surface) -> Tensor:
