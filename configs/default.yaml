@@ -108,7 +108,7 @@ atlas:
       cooling: 0.85
     stages:
     - {scale: 0, steps: 6, first_width: 4.0, last_width: 1.5, vertices: 600, moves: model, reach: null}
-    - {scale: 1, steps: 3, first_width: 3.0, last_width: 1.2, vertices: 1200, moves: model, reach: null}
+    - {scale: 1, steps: 6, first_width: 3.0, last_width: 1.2, vertices: 1200, moves: model, reach: null}
     - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.2, vertices: 1500, moves: model, reach: null}
     - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.5, vertices: null, moves: free, reach: null}
     - {scale: 2, steps: 1, first_width: 1.5, last_width: null, vertices: null, moves: free, reach: 4}

@@ -74,7 +74,7 @@ class SegmentationConfig(Settings):
     evolution: EvolutionConfig = field(default_factory=EvolutionConfig)
     stages: tuple[Stage, ...] = (
         Stage(0, 6, 4.0, 1.5, vertices=600),
-        Stage(1, 3, 3.0, 1.2, vertices=1200),
+        Stage(1, 6, 3.0, 1.2, vertices=1200),
         Stage(2, 2, 2.5, 1.2, vertices=1500),
         Stage(2, 2, 2.5, 1.5, moves="free"),
         Stage(2, 1, 1.5, moves="free", reach=4),
