@@ -18,6 +18,7 @@ from torchmpam.priors.shape.plausibility import plausibility
 from torchmpam.segmentation.fitting import Stage, run_stages
 from torchmpam.segmentation.localisation import overlapping_pose
 from torchmpam.segmentation.segmenter import Attempt, Fit, Segmenter, Subject
+from torchmpam.segmentation.verdict import Verdict
 from torchmpam.settings import Settings
 
 _TRACING = (
@@ -55,12 +56,11 @@ def refine(segmenter: Segmenter, subject: Subject, prediction: Volume, config: R
         The fit, and the ``(V,)`` belief in the prediction at each vertex, from 0 to 1.
     """
     shape, sampling = segmenter.shape, segmenter.appearance.sampling
-    attempt = _own_fit(segmenter, subject, prediction, config)
+    attempt, verdict = _own_fit(segmenter, subject, prediction, config)
     own, outline = attempt.path[-1], _outline(segmenter, prediction, attempt.path[-1])
     *_, traced = run_stages(own, _TRACING, shape, sampling, [outline], segmenter.config)
     # An atlas that doubts its own fit is in no position to overrule anyone. But an odd shape may be the patient's, so
     # it counts only as far as the prediction's is less odd.
-    (verdict,) = segmenter.verdicts([attempt])
     verdict = verdict._replace(shape=verdict.shape / min(1, float(plausibility(shape, traced))))
     doubt = 1 - _belief(own, traced, View(segmenter.appearance, attempt.levels), config)
     belief = 1 - verdict.confidence * doubt
@@ -86,7 +86,9 @@ def with_detail(mask: Volume, surface: Surface, prediction: Volume, belief: Tens
     return detailed
 
 
-def _own_fit(segmenter: Segmenter, subject: Subject, prediction: Volume, config: RefinementConfig) -> Attempt:
+def _own_fit(
+    segmenter: Segmenter, subject: Subject, prediction: Volume, config: RefinementConfig
+) -> tuple[Attempt, Verdict]:
     """The atlas's answer, begun at the prediction; or elsewhere, if that place is poor and another is convincing."""
     reference, stages = segmenter.shape.reference, segmenter.config.stages
     start = reference.transformed(overlapping_pose(reference, prediction))
@@ -95,11 +97,13 @@ def _own_fit(segmenter: Segmenter, subject: Subject, prediction: Volume, config:
     (attempt,) = segmenter.advance([attempt._replace(terms=[guide])], stages[:1])
     attempts = segmenter.advance(segmenter.placed([subject], attempt.path[-1:]), stages)
     attempts[0].path.insert(0, start)
-    if segmenter.verdicts(attempts)[0].status != "ok":
+    (verdict,) = segmenter.verdicts(attempts)
+    if verdict.status != "ok":
         elsewhere = segmenter.advance(segmenter.locate([subject]), stages[1:])
-        if segmenter.verdicts(elsewhere)[0].status == "ok":
-            return elsewhere[0]
-    return attempts[0]
+        (other,) = segmenter.verdicts(elsewhere)
+        if other.status == "ok":
+            return elsewhere[0], other
+    return attempts[0], verdict
 
 
 def _outline(segmenter: Segmenter, prediction: Volume, near: Surface) -> Outline:
