@@ -1,14 +1,20 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
-# One stamp for each set of packages, so that the demo does not wait for the test tools.
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+INSTALL := -m pip install --quiet --constraint constraints.txt --editable
+RECIPE := pyproject.toml constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-main test-monai lint python
 demo: .venv/installed
 	$(BIN)/torchmpam demo
 
-test: .venv/installed-dev
+test: test-main test-monai
+
+test-main: .venv/installed-dev
 	$(BIN)/pytest
+
+test-monai: .monai/installed
+	.monai/bin/pytest -m monai -p no:cacheprovider
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -16,14 +22,27 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(VERSION)".split("."))))' 2>/dev/null || \
+	{ echo "Python $(VERSION) is needed, and '$(PYTHON)' is missing or older. Install it, or add PYTHON=PATH." >&2; exit 1; }
+
+# An environment is made afresh when the version of Python changes.
+.venv/pyvenv.cfg .monai/pyvenv.cfg: .python-version | python
+	$(PYTHON) -m venv --clear $(@D)
+
+# One stamp for each set of packages, so that the demo does not wait for the test tools.
+.venv/installed: .venv/pyvenv.cfg $(RECIPE)
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(INSTALL) .
+	$(BIN)/python $(INSTALL) .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) '.[dev]'
+	$(BIN)/python $(INSTALL) '.[dev]'
+	touch $@
+
+# MONAI cannot be imported with the latest torch, so what needs it has an environment of its own.
+.monai/installed: .monai/pyvenv.cfg $(RECIPE)
+	.monai/bin/python $(INSTALL) '.[monai,test]'
 	touch $@
 
 # PyTorch3D has no wheel on PyPI. With this environment, the tests also run against the real library.

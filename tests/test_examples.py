@@ -19,6 +19,7 @@ def run(monkeypatch, capsys, tmp_path):
     return numbers_printed
 
 
+@pytest.mark.monai
 def test_the_unet_trains_with_the_prior(run, atlas_path, dataset):
     (loss,) = run("unet_with_prior.py", atlas_path, dataset, "--steps", 6)
     assert 0 < loss < 4

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from monai.data import MetaTensor
 from support import dice, ellipsoid, oblique_grid, reordered
 from torch.autograd import gradcheck
 from torch.testing import assert_close
@@ -67,17 +66,26 @@ def test_images_correct_a_boundary_that_has_a_plausible_shape(atlas, patch):
         loss.targets([shifted], [scan.with_data(scan.data / 500)])
 
 
-def test_the_loss_is_the_same_for_any_channels_axes_and_meta_tensors(atlas, patch):
+def test_the_loss_is_the_same_for_any_channels_and_axes(atlas, patch):
     loss, mask = ShapePriorLoss(atlas), patch[1]
     logits, other = logits_of(mask.data), reordered(mask, (2, 0, 1), (1,))
-    expected, lps = loss(logits, mask.affine), torch.tensor([-1.0, -1, 1, 1]).double().diag() @ mask.affine
+    expected = loss(logits, mask.affine)
     softmax = torch.cat([torch.zeros_like(logits), logits, logits - 50], 1)
     assert_close(ShapePriorLoss(atlas, channel=1)(softmax, mask.affine[None]), expected)
     assert_close(loss(logits_of(other.data), other.affine), expected, rtol=0.03, atol=0)
-    assert_close(loss(MetaTensor(logits, affine=mask.affine[None])), expected)
-    assert_close(loss(MetaTensor(logits, affine=lps[None], meta={"space": ["LPS"]})), expected)
     with pytest.raises(InputError, match="affines"):
         loss(logits)
+
+
+@pytest.mark.monai
+def test_a_meta_tensor_brings_its_affine_in_either_space(atlas, patch):
+    from monai.data import MetaTensor
+
+    loss, mask = ShapePriorLoss(atlas), patch[1]
+    logits, lps = logits_of(mask.data), torch.tensor([-1.0, -1, 1, 1]).double().diag() @ mask.affine
+    expected = loss(logits, mask.affine)
+    assert_close(loss(MetaTensor(logits, affine=mask.affine[None])), expected)
+    assert_close(loss(MetaTensor(logits, affine=lps[None], meta={"space": ["LPS"]})), expected)
 
 
 def test_the_prior_loss_passes_gradcheck(atlas, patch):

@@ -1,7 +1,5 @@
 """The atlas: everything that is learned about an organ, and the one call that uses it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What each command does and prints. Each imports only what it needs, since Lightning is slow to load."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 from dataclasses import fields, replace

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-
-Reduced = TypeVar("Reduced")
 
 # Pairs in one tile: what fits a CPU's cache, or fills a GPU.
 _CPU_TILE, _GPU_TILE = 2**19, 2**26
@@ -33,7 +31,7 @@ class SoftMatches(NamedTuple):
         return self.sums / self.counts[..., None]
 
 
-def _tiles(
+def _tiles[Reduced](
     x: Tensor, y: Tensor, sigma: float | Tensor, reduce: Callable[[Tensor, slice], Reduced]
 ) -> Iterator[Reduced]:
     """Yield ``reduce(-|x[rows] - y|² / 2σ², rows)`` over the rows. The backward pass recomputes each tile."""

@@ -1,10 +1,8 @@
 """Closed triangle meshes, and their exchange with PyTorch3D."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -164,7 +162,7 @@ class Meshes(Protocol):
     def faces_list(self) -> list[Tensor]: ...
 
 
-AnyMesh: TypeAlias = Surface | Meshes | list[Surface]
+type AnyMesh = Surface | Meshes | list[Surface]
 
 
 def unbatched(mesh: AnyMesh) -> list[Surface]:

@@ -1,13 +1,11 @@
 """Voxels that know where they are."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -124,7 +122,7 @@ class Volume:
     def crop(self, start: Sequence[int], stop: Sequence[int]) -> Volume:
         """A view of the voxels from ``start`` up to ``stop``."""
         shift = homogeneous(torch.eye(3, dtype=torch.float64), torch.tensor(start, dtype=torch.float64))
-        x, y, z = map(slice, start, stop)
+        x, y, z = map(slice, start, stop, strict=True)
         return Volume(self.data[..., x, y, z], self.affine @ shift)
 
     def around(self, points: Tensor, margin: float) -> Volume:
@@ -165,7 +163,7 @@ class VolumeBatch:
         return VolumeBatch([function(volume) for volume in self.volumes])
 
 
-Field: TypeAlias = Volume | VolumeBatch
+type Field = Volume | VolumeBatch
 
 
 def stacked_levels(pyramids: Sequence[Sequence[Volume]]) -> list[VolumeBatch]:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from torchmpam.errors import InputError
-from torchmpam.progress import ForEach, Item, Result
+from torchmpam.progress import ForEach
 
-AnyPath = str | os.PathLike[str]
+type AnyPath = str | os.PathLike[str]
 
 
 @contextmanager
@@ -38,7 +38,9 @@ def reading(path: AnyPath, kind: str) -> Iterator[None]:
             raise InputError(f"cannot be read as {kind} ({cause}); check that it is one, and is complete") from error
 
 
-def for_all(work: Callable[[Item], Result], items: Sequence[Item], for_each: ForEach, description: str) -> list[Result]:
+def for_all[Item, Result](
+    work: Callable[[Item], Result], items: Sequence[Item], for_each: ForEach, description: str
+) -> list[Result]:
     """``work`` for each item. A bad file does not stop the rest: the error then has a line for each."""
 
     def attempt(item: Item) -> Result | InputError:

@@ -1,7 +1,5 @@
 """An organ's mask, from a label map, a Slicer segmentation or a mesh."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +17,7 @@ from torchmpam.io import nifti, nrrd, surfaces
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.volumes import read_volume, to_volume
 
-Role = Literal["reference", "prediction", "start"]
+type Role = Literal["reference", "prediction", "start"]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,6 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
 from torchmpam.io.grids import FLIP_LPS
 from torchmpam.priors import ShapeModel
-
-Prior = TypeVar("Prior", bound=nn.Module)
 
 
 class PriorLayer(nn.Module):
@@ -27,7 +25,7 @@ class PriorLayer(nn.Module):
         return super()._apply(keeping_digits, recurse)
 
 
-def held(prior: Prior, trainable: bool) -> Prior:
+def held[Prior: nn.Module](prior: Prior, trainable: bool) -> Prior:
     """The prior itself, thawed, or else a frozen copy, which optimisers and DDP pass over."""
     return (prior if trainable else deepcopy(prior)).requires_grad_(trainable)
 
@@ -50,4 +48,4 @@ def as_volumes(batch: Tensor | Sequence[Volume], affines: Tensor | None = None) 
         raise InputError(f"affines must be (4, 4) or ({len(batch)}, 4, 4), got shape {tuple(matrices.shape)}")
     if affines is None and "LPS" in str(meta.get("space")):
         matrices = torch.from_numpy(FLIP_LPS) @ matrices
-    return list(map(Volume, batch.as_subclass(Tensor), matrices.expand(len(batch), 4, 4)))
+    return list(map(Volume, batch.as_subclass(Tensor), matrices.expand(len(batch), 4, 4), strict=True))

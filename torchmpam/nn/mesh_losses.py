@@ -46,5 +46,5 @@ class AppearanceLoss(PriorLayer):
         surfaces, volumes = unbatched(meshes), as_volumes(images, affines)
         if len(surfaces) != len(volumes):
             raise InputError(f"each mesh needs an image, got {len(surfaces)} meshes and {len(volumes)} images")
-        energies = torch.stack(list(map(self.appearance.energy, surfaces, volumes)))
+        energies = torch.stack(list(map(self.appearance.energy, surfaces, volumes, strict=True)))
         return energies.mean() / self.appearance.sampling.config.weight

@@ -95,7 +95,7 @@ class ShapePriorLoss(PriorLayer):
         scans = [prior.scan(image) for image in images]
         if any(scan.is_standardised() for scan in scans):
             raise InputError("the atlas is of CT, so it needs the images in HU; give them as they were before scaling")
-        return View(prior, stacked_levels(list(map(prior.sampling.pyramid, scans, unbatched(start)))))
+        return View(prior, stacked_levels(list(map(prior.sampling.pyramid, scans, unbatched(start), strict=True))))
 
     def _log_odds(self, logits: Tensor) -> Tensor:
         if not -len(logits) <= self.channel < len(logits):

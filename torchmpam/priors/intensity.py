@@ -1,7 +1,5 @@
 """The intensity normalisation that an atlas stores, and scans prepared with it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -34,7 +34,7 @@ class LocalEnergy(NamedTuple):
     """``(..., N)`` its curvature along the normals of the vertices that look, if known. It speeds the minimiser up."""
 
 
-BoundTerm = Callable[[Surface, Search], LocalEnergy]
+type BoundTerm = Callable[[Surface, Search], LocalEnergy]
 """An energy term that has been given its scan."""
 
 

@@ -13,7 +13,7 @@ from torchmpam.geometry.volume import Volume
 from torchmpam.io.files import reading, write_text
 from torchmpam.runs.report import CaseCard, write_report
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 _WORST_FIRST = ("error", "not_found", "doubtful", "ok")
 

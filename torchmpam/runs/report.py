@@ -1,7 +1,5 @@
 """``report.html``: one self-contained page with pictures of every case."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -20,7 +20,7 @@ from torchmpam.runs.report import CaseCard
 _GPU_BATCH = 8
 _CASE_ERRORS = (InputError, RuntimeError, MemoryError)
 
-Results = dict[str, Segmentation]
+type Results = dict[str, Segmentation]
 
 
 def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> dict[str, Record]:

@@ -1,7 +1,5 @@
 """What an atlas found in a scan."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The whole search in a batch of scans: candidate places, the evolutionary search, the minimiser, and the verdict."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -133,7 +131,7 @@ class Segmenter:
         attempts = [attempt._replace(path=[untangle(attempt.path)]) for attempt in attempts]
         view, surfaces = self.view(attempts), _latest(attempts)
         uncertainties = vertex_uncertainty(view.evidence(surfaces, len(view.levels) - 1))
-        return list(map(Fit, unbatched(surfaces), self.verdicts(attempts), uncertainties))
+        return list(map(Fit, unbatched(surfaces), self.verdicts(attempts), uncertainties, strict=True))
 
     def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         surfaces, levels = _latest(attempts), stacked_levels([attempt.subject.context_levels for attempt in attempts])

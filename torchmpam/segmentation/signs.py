@@ -1,7 +1,5 @@
 """What in a scan speaks for a fitted surface."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from statistics import median

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-Status = Literal["ok", "doubtful", "not_found"]
+type Status = Literal["ok", "doubtful", "not_found"]
 
 # Patients with the organ, and look-alikes without it, come close to these limits; see docs/evaluation.md.
 _OK_STRENGTH, _OK_CONTEXT, _OK_PATCH = 0.78, 0.6, 0.5

@@ -1,7 +1,5 @@
 """The random changes by which a few training scans stand for many patients and scanners."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,8 +13,6 @@ from torch import Tensor
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Volume
 from torchmpam.io.tensors import read_tensors, write_tensors
-
-Result = TypeVar("Result", Tensor, Surface)
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,9 @@ class Cache:
     folder: Path | None = None
     device: torch.device | str = "cpu"
 
-    def __call__(self, work: Callable[..., Result], *arguments: Any, **unkeyed: Any) -> Result:
+    def __call__[Result: (Tensor, Surface)](
+        self, work: Callable[..., Result], *arguments: Any, **unkeyed: Any
+    ) -> Result:
         """``work(*arguments, **unkeyed)``. Arguments are volumes, surfaces, lists, or fully shown by ``repr``."""
         if self.folder is None:
             return work(*arguments, **unkeyed)

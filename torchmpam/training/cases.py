@@ -1,7 +1,5 @@
 """A training case, reduced to what tuning needs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """The Lightning data module."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

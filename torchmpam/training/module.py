@@ -1,7 +1,5 @@
 """The Lightning module: it builds an atlas when fitting starts, and then tunes it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,7 +18,7 @@ from torchmpam.geometry.precision import full_precision
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.priors import MPAM
 from torchmpam.priors.appearance.prior import View
-from torchmpam.progress import ForEach, Item, Result, silently
+from torchmpam.progress import ForEach, silently
 from torchmpam.segmentation.signs import Signs
 from torchmpam.training.augmentation import Draws
 from torchmpam.training.building import Builder
@@ -141,7 +139,9 @@ class AtlasModule(LightningModule):
         self.config, self.fingerprints = msgspec.convert(stored["config"], AtlasConfig), stored["fingerprints"]
         self.register_buffer("registered", state["registered"])
 
-    def _shared(self, work: Callable[[Item], Result], items: Sequence[Item], description: str) -> list[Result]:
+    def _shared[Item, Result](
+        self, work: Callable[[Item], Result], items: Sequence[Item], description: str
+    ) -> list[Result]:
         """A :class:`ForEach` in which each rank does its share, and all get every result, on the CPU."""
         ranks, rank = self.trainer.world_size, self.trainer.global_rank
         own = (silently if rank else self.for_each)(work, items[rank::ranks], description)

@@ -37,7 +37,7 @@ class Survey:
     is_cut: bool
     """Whether the edge of the scan cuts the organ."""
 
-    def to(self, device: torch.device | str) -> "Survey":
+    def to(self, device: torch.device | str) -> Survey:
         return replace(self, surface=self.surface.to(device), posteriors=self.posteriors.to(device))
 
 

@@ -1,7 +1,5 @@
 """A small network that tells, from what surrounds a point, where the point lies in or near the organ."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

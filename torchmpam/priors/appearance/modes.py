@@ -1,7 +1,5 @@
 """The MPAM at one scale: Gaussian profile modes, and each vertex's weights over them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """What all appearance priors share: they search along normals, and say where the boundary is."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

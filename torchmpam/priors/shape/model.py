@@ -1,7 +1,5 @@
 """The probabilistic statistical shape model (SSM)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

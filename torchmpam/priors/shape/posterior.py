@@ -1,7 +1,5 @@
 """The shapes that agree with what is observed: all the vertices, some landmarks, or points anywhere on the surface."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
