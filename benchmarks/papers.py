@@ -64,7 +64,7 @@ def clustering() -> None:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     plots = list(figure.subplots(1, 2, sharey=True))
     for number, case in enumerate(data.cases):
-        image, mask = data.read(case)
+        image, (mask, _) = data.read(case)
         base = mask_to_surface(mask, SIZES[1])
         surfaces = [remesh(base, round(1.04 * size)) for size in SIZES]
         (level,) = Scan(image, Normalisation.of_case(image, base, by_scan=False)).pyramid([1.0], base.vertices, 25)

@@ -133,5 +133,5 @@ def test_an_mr_atlas_tells_ct_from_mr(unseen, kind, is_other):
         "CT": ct.data,
         "clipped CT": ct.data.clamp(-125, 275),
     }
-    assert Scan(ct.with_data(data[kind]), normalisation).is_other_modality() == is_other
-    assert not Scan(ct, Normalisation.of_case(ct, surface, by_scan=True)).is_other_modality()
+    assert bool(Scan(ct.with_data(data[kind]), normalisation).other_modality()) == is_other
+    assert not Scan(ct, Normalisation.of_case(ct, surface, by_scan=True)).other_modality()

@@ -83,3 +83,11 @@ def test_two_scans_of_one_name_are_refused(tmp_path):
 def test_text_in_a_table_stays_text(tmp_path):
     write_table(tmp_path / "out.csv", [["=SUM(A1)", "a,b", -1.5]])
     assert list(csv.reader((tmp_path / "out.csv").read_text().splitlines())) == [["'=SUM(A1)", "a,b", "-1.5"]]
+
+
+def test_nnunets_list_of_files_is_honoured(tmp_path):
+    touch(tmp_path, "raw/t1.nii.gz", "raw/t2.nii.gz", "drawn/x.nii.gz")
+    cases = {"p7": {"images": ["raw/t2.nii.gz", "raw/t1.nii.gz"], "label": "drawn/x.nii.gz"}}
+    description = {"channel_names": {"0": "T2", "1": "T1"}, "labels": {"background": 0, "a": 1}, "dataset": cases}
+    (tmp_path / "dataset.json").write_text(json.dumps(description))
+    assert listed(read_dataset(tmp_path)) == [("p7", ["t2.nii.gz", "t1.nii.gz"], "x.nii.gz")]

@@ -190,6 +190,24 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path):
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "earlier")
 
 
+def test_a_mask_of_a_sheared_scan_lies_on_it_in_nibabel_and_in_itk(scan, tmp_path):
+    image = nib.Nifti1Image(np.asarray(scan), oblique_grid().affine.numpy())
+    image.set_qform(scan.affine.numpy(), 1)
+    nib.save(image, path := tmp_path / "scan.nii")
+    write_volume(read_volume(path), out := tmp_path / "mask.nii", like=path)
+    assert np.allclose(nib.load(out).affine, nib.load(path).affine)
+    theirs, ours = (sitk.ReadImage(each).TransformIndexToPhysicalPoint((9, 7, 5)) for each in (path, out))
+    assert ours == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize("encoding", ["raw", "ascii", "gzip", "bzip2"])
+def test_nrrd_is_read_in_its_encoding_and_unit(scan, tmp_path, encoding):
+    affine = scan.affine.numpy() / 10
+    header = {"space": "RAS", "space directions": affine[:3, :3].T, "space origin": affine[:3, 3]}
+    nrrd.write(str(tmp_path / "a.nrrd"), np.asarray(scan), header | {"space units": ["cm"] * 3, "encoding": encoding})
+    assert_same(read_volume(tmp_path / "a.nrrd"), scan)
+
+
 def test_other_projects_scans_are_read_or_refused_with_their_cause(shared):
     folder = shared / "data" / "formats"
     refused = {"example_nifti2.nii.gz": "4D", "test.mgz": "4D", "SegmentationOverlapping.seg.nrrd": "4D"}

@@ -7,7 +7,7 @@ import torch
 from scipy import ndimage
 from support import bean, ellipsoid, oblique_grid
 
-from torchmpam import InputError, Volume
+from torchmpam import Volume
 from torchmpam.geometry import surface_to_mask
 from torchmpam.metrics import score
 
@@ -49,8 +49,7 @@ def test_overlap_of_a_half():
     assert (scores.dice, scores.voe, scores.srvd) == pytest.approx((2 / 3, 50, -50))
 
 
-def test_an_empty_prediction_fails_and_an_empty_reference_is_an_error(masks):
+def test_an_empty_mask_fails_unless_the_other_is_empty_too(masks):
     empty = masks[0].with_data(torch.zeros(masks[0].shape))
-    assert score(empty, masks[1])[::4] == (0, math.inf)
-    with pytest.raises(InputError, match="empty"):
-        score(masks[1], empty)
+    assert score(empty, masks[1])[::4] == score(masks[1], empty)[::4] == (0, math.inf)
+    assert math.isnan(score(empty, empty).dice)

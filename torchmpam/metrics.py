@@ -37,24 +37,40 @@ class Scores(NamedTuple):
 
 MISSED = Scores(0.0, 0.0, 100.0, -100.0, math.inf, math.inf, math.inf, math.inf)
 """The scores of an empty prediction."""
+INVENTED = MISSED._replace(srvd=math.inf)
+"""Those of a prediction for an empty reference."""
+ABSENT = Scores(*[math.nan] * len(MISSED))
+"""Those where both are empty. No metric is defined then, and a mean leaves the case out."""
 
 
-def score(prediction: Volume, reference: Volume, tolerance: float = TOLERANCE) -> Scores:
-    """Compare two masks on one grid, whose non-zero voxels are the organ. ``tolerance`` is surface Dice's, in mm."""
+def score(prediction: Volume, reference: Volume, tolerance: float = TOLERANCE, ignored: Volume | None = None) -> Scores:
+    """Compare two masks on one grid, whose non-zero voxels are the organ.
+
+    Args:
+        prediction: The result.
+        reference: The truth.
+        tolerance: Surface Dice's, in mm.
+        ignored: Voxels that count for neither mask, and make no border.
+    """
     from scipy.spatial import KDTree
 
     if not prediction.same_grid(reference):
         raise InputError(f"the masks must share a grid, got shapes {prediction.shape} and {reference.shape}")
     predicted, true = prediction.data.bool(), reference.data.to(prediction.data.device, torch.bool)
+    unknown = None if ignored is None else ignored.data.to(predicted.device, torch.bool)
+    if unknown is not None:
+        predicted, true = predicted & ~unknown, true & ~unknown
     predicted_count, true_count, both = (int(mask.count_nonzero()) for mask in (predicted, true, predicted & true))
     if not true_count:
-        raise InputError("the reference mask is empty")
+        return INVENTED if predicted_count else ABSENT
     if not predicted_count:
         return MISSED
-    borders = [border_points(reference.with_data(mask)).numpy(force=True) for mask in (predicted, true)]
+    borders = [border_points(reference.with_data(mask), unknown).numpy(force=True) for mask in (predicted, true)]
     trees = [KDTree(border, balanced_tree=False, compact_nodes=False) for border in borders]
     threads = torch.get_num_threads()
     distances = np.concatenate([trees[1 - k].query(borders[k], workers=threads)[0] for k in (0, 1)])
+    if not len(distances):  # All that lies around both is ignored.
+        distances = np.array([0.0 if both == predicted_count == true_count else math.inf])
     return Scores(
         dice=2 * both / (predicted_count + true_count),
         surface_dice=float((distances <= tolerance + 1e-6).mean()),
@@ -73,10 +89,16 @@ def convention(tolerance: float) -> str:
     return f"SLIVER07: {distances}; surface Dice at {tolerance:g} mm; VOE and SRVD in %"
 
 
-def border_points(mask: Volume) -> Tensor:
+def border_points(mask: Volume, ignored: Tensor | None = None) -> Tensor:
     """``(N, 3)`` world positions of the voxels of a boolean mask that have background among their 18 neighbours."""
     box = mask.trimmed()
     padded = box.padded(1).data
+    if ignored is not None:
+        start = transform_points(mask.affine.inverse(), box.affine[None, :3, 3])[0].round().long()
+        padded = (
+            padded
+            | mask.with_data(ignored).padded(1).crop(start.tolist(), (start + torch.tensor(padded.shape)).tolist()).data
+        )
 
     def erode(voxels: Tensor, axis: int, by_neighbours: bool) -> Tensor:
         before, here, after = (voxels.narrow(axis, start, voxels.shape[axis] - 2) for start in range(3))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmpam.clustering.mixture import Gaussians
 
-type Measure = Literal["mahalanobis", "diagonal", "absolute", "linear"]
+Measure = Literal["mahalanobis", "diagonal", "absolute", "linear"]
 
 
 def metric_of(modes: Gaussians, measure: Measure, variance_kept: float = 1.0) -> Tensor:

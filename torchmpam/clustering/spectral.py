@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchmpam.errors import InputError
 
-type Graph = Literal["nearest", "epsilon", "full"]
+Graph = Literal["nearest", "epsilon", "full"]
 
 _ROWS = 2048  # Profiles that are extended from the landmarks at a time.
 _KRYLOV_DEPTH = 7

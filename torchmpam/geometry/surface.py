@@ -64,6 +64,12 @@ class Topology:
         return torch.equal(forward.unique(), backward.sort().values)
 
     @property
+    def is_watertight(self) -> bool:
+        """Whether it encloses a solid. Unlike on a closed surface, four faces may meet at an edge, as voxels' do."""
+        forward, backward = self._keys(self.half_edges), self._keys(self.half_edges.flip(-1))
+        return torch.equal(forward.sort().values, backward.sort().values)
+
+    @property
     def genus(self) -> int:
         """The number of handles of a closed surface of one piece."""
         return 1 - (len(self.faces.unique()) - len(self.edges) + len(self.faces)) // 2

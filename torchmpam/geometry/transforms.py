@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-type TransformKind = Literal["rigid", "similarity", "affine"]
+TransformKind = Literal["rigid", "similarity", "affine"]
 
 
 def transform_points(matrix: Tensor, points: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Labelled data sets: Decathlon and nnU-Net folders, a pair of plain folders, or a CSV of pairs."""
 
 import json
+import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 from torchmpam.errors import InputError
 from torchmpam.io.files import AnyPath, reading
-from torchmpam.io.folders import case_name, find_cases
+from torchmpam.io.folders import case_name, find_cases, find_masks
 from torchmpam.io.tables import read_table
+from torchmpam.io.volumes import Source
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,9 @@ class Case:
     """One labelled scan."""
 
     name: str
-    images: tuple[Path, ...]
-    """One file for each channel."""
-    label: Path
+    images: tuple[Source, ...]
+    """One for each channel, or one that holds them all."""
+    label: Source
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ def declared_in(folder: Path) -> Dataset:
         channels = description.get("channel_names") or description.get("modality") or {}
         modalities = tuple(str(channels[key]) for key in sorted(channels, key=int))
         cases = [_listed(folder, entry, len(modalities)) for entry in description.get("training", [])]
+        if isinstance(files := description.get("dataset"), dict):  # nnU-Net's, for files that lie elsewhere.
+            cases = [
+                Case(name, tuple(_located(folder, image) for image in own["images"]), _located(folder, own["label"]))
+                for name, own in files.items()
+            ]
         return Dataset(tuple(cases), _label_names(description.get("labels", {})), modalities)
 
 
@@ -89,8 +96,8 @@ def _listed(folder: Path, entry: dict[str, str], channels: int) -> Case:
 
 
 def _paired(image_folder: Path, label_folder: Path, channels: int) -> tuple[Case, ...]:
-    images, labels = find_cases([image_folder], max(channels, 1)), find_cases([label_folder], meshes=True)
-    by_name = {name.casefold(): files[0] for name, files in labels.items()}
+    images, labels = find_cases([image_folder], max(channels, 1)), find_masks([label_folder])
+    by_name = {name.casefold(): file for name, file in labels.items()}
     if lacking := [name for name in images if name.casefold() not in by_name]:
         raise InputError(f"{label_folder}: has no label for {', '.join(lacking)}; name each label as its scan")
     return tuple(Case(name, files, by_name[name.casefold()]) for name, files in images.items())
@@ -112,4 +119,4 @@ def _from_table(path: Path) -> tuple[Case, ...]:
 
 
 def _located(folder: Path, written: str) -> Path:
-    return folder / Path(written.replace("\\", "/")).expanduser()
+    return folder / Path(os.path.expandvars(written).replace("\\", "/")).expanduser()

@@ -1,5 +1,6 @@
 """Reading with errors that name the file, and writing that is all or nothing."""
 
+import hashlib
 import os
 import tempfile
 import textwrap
@@ -56,10 +57,19 @@ def for_all[Item, Result](
 
 
 @contextmanager
+def writing(path: AnyPath) -> Iterator[None]:
+    """Turn a failure to write into one line that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror or error}); choose another place") from error
+
+
+@contextmanager
 def replacing(path: AnyPath) -> Iterator[Path]:
     """Yield a scratch path of the same name, which takes the place of ``path`` once the block has written it whole."""
     path = Path(path)
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
             scratch = Path(folder, path.name)
@@ -67,8 +77,6 @@ def replacing(path: AnyPath) -> Iterator[Path]:
             with scratch.open("r+b") as written:
                 os.fsync(written.fileno())
             scratch.replace(path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror or error}); choose another place") from error
 
 
 def write_text(path: AnyPath, text: str) -> None:
@@ -91,3 +99,15 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], overwrite: bo
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise InputError(f"{path}: cannot be written, as {folder} is no writable folder; choose another --out")
+
+
+def digest(path: Path) -> str:
+    """The SHA-256 of a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(paths: Iterable[Path], *settings: object) -> str:
+    """One digest of files' contents, wherever they lie, and of settings that ``repr`` shows in full."""
+    contents = [digest(path) if path.is_file() else None for path in paths]
+    return hashlib.sha256(repr((contents, settings)).encode()).hexdigest()

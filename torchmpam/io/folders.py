@@ -1,61 +1,88 @@
 """Finding the cases in folders, and naming them."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from torchmpam.errors import InputError
-from torchmpam.io import markups, surfaces, volumes
+from torchmpam.io import dicom, markups, predictions, surfaces, volumes
+from torchmpam.io.files import AnyPath
+from torchmpam.io.volumes import Source
 
-_SUFFIXES = volumes.SUFFIXES + surfaces.SUFFIXES
+_SUFFIXES = (*volumes.SUFFIXES, *surfaces.SUFFIXES, *predictions.SUFFIXES, ".img", markups.SUFFIX)
+_DETACHED = (".raw", ".zraw", ".raw.gz")
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
-def case_name(path: Path) -> str:
+def case_name(path: Source) -> str:
     """A file's name without its format's suffix, or a DICOM folder's name."""
+    if isinstance(path, dicom.Series):
+        return path.name
     name = unicodedata.normalize("NFC", path.name if path.name not in ("", "..") else path.resolve().name)
-    return name[
-        : len(name) - next((len(end) for end in (*_SUFFIXES, ".img", markups.SUFFIX) if name.lower().endswith(end)), 0)
-    ]
+    return name[: len(name) - next((len(end) for end in _SUFFIXES if name.lower().endswith(end)), 0)]
 
 
-def find_cases(paths: Sequence[Path], channels: int = 1, meshes: bool = False) -> dict[str, tuple[Path, ...]]:
-    """Each case's files, by name, from files and folders. Hidden files and other strays are passed over.
+def find_cases(paths: Sequence[AnyPath], channels: int = 1) -> dict[str, tuple[Source, ...]]:
+    """Each case's scans, by name, for :func:`read_volume`: the files directly in folders, and DICOM at any depth.
 
-    Channels follow nnU-Net: ``case_0000``, ``case_0001`` and so on. With one channel, that ending is dropped only where
-    every file has ``_0000``; otherwise it is part of the name.
+    Channels follow nnU-Net: ``case_0000``, ``case_0001`` and so on, unless one file holds them all. With one channel,
+    that ending is dropped only where every file has ``_0000``; otherwise it is part of the name.
     """
-    files = list(dict.fromkeys(file for path in paths for file in _entries(path, meshes)))
-    endings = [_CHANNEL.fullmatch(case_name(file)) for file in files]
-    numbered = channels > 1 or all(ending and ending[2] == "0000" for ending in endings)
-    cases: dict[str, dict[int, Path]] = {}
-    seen: dict[tuple[str, int], Path] = {}
-    for file, ending in zip(files, endings, strict=True):
-        name, channel = (ending[1], int(ending[2])) if numbered and ending else (case_name(file), 0)
+    return _by_case(_sources([Path(path) for path in paths], volumes.SUFFIXES), channels)
+
+
+def find_masks(paths: Sequence[Path], suffixes: tuple[str, ...] = ()) -> dict[str, Source]:
+    """Each case's label map or mesh, by name. A file with one of the further ``suffixes`` serves if it has neither."""
+    sources = _sources(paths, (*volumes.SUFFIXES, *surfaces.SUFFIXES, *suffixes))
+    preferred = {case_name(each): None for each in sources if not each.name.lower().endswith(suffixes)}
+    kept = [each for each in sources if not each.name.lower().endswith(suffixes) or case_name(each) not in preferred]
+    return {name: files[0] for name, files in _by_case(kept, 1).items()}
+
+
+def _by_case(sources: Sequence[Source], channels: int) -> dict[str, tuple[Source, ...]]:
+    endings = [_CHANNEL.fullmatch(case_name(source)) for source in sources]
+    all_first = all(ending and ending[2] == "0000" for ending in endings)
+    cases: dict[str, dict[int, Source]] = {}
+    seen: dict[tuple[str, int], Source] = {}
+    for source, ending in zip(sources, endings, strict=True):
+        if ending and (all_first or (channels > 1 and not _has_channels(source))):
+            name, channel = ending[1], int(ending[2])
+        else:
+            name, channel = case_name(source), 0
         # Some file systems do not tell letter cases apart.
-        if (other := seen.setdefault((name.casefold(), channel), file)) != file:
-            raise InputError(f"{file}: has the same case name as {other}, so their outputs would clash; rename one")
-        cases.setdefault(name, {})[channel] = file
-    return {name: tuple(file for _, file in sorted(each.items())) for name, each in cases.items()}
+        if (other := seen.setdefault((name.casefold(), channel), source)) is not source:
+            raise InputError(f"{source}: has the same case name as {other}, so their outputs would clash; rename one")
+        cases.setdefault(name, {})[channel] = source
+    return {name: tuple(each[channel] for channel in sorted(each)) for name, each in cases.items()}
 
 
-def _entries(path: Path, meshes: bool) -> list[Path]:
+def _has_channels(source: Source) -> bool:
+    with suppress(InputError):  # Reading the case says what is wrong with it.
+        return volumes.count_channels(source) > 1
+    return False
+
+
+def _sources(paths: Sequence[Path], suffixes: tuple[str, ...]) -> list[Source]:
+    paths = list(dict.fromkeys(paths))
+    found = [source for path in paths for source in _entries(path, suffixes)]
+    names = [source.name.casefold() for source in found if isinstance(source, dicom.Series)]
+    if len(paths) > 1 and len(set(names)) < len(names):  # Such as P1/T1 and P2/T1.
+        base = Path(os.path.commonpath([os.path.normpath(path.absolute()) for path in paths]))
+        found = [source for path in paths for source in _entries(path, suffixes, base)]
+    return list(dict.fromkeys(found))
+
+
+def _entries(path: Path, suffixes: tuple[str, ...], base: Path | None = None) -> Sequence[Source]:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder; check the path")
+    series = dicom.find_series(path, (*_SUFFIXES, *_DETACHED), base)
     if not path.is_dir():
-        return [path]
+        return series or [path]
     visible = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-    suffixes = _SUFFIXES if meshes else volumes.SUFFIXES
     files = [entry for entry in visible if entry.name.lower().endswith(suffixes) and not entry.is_dir()]
-    if found := files + [folder for folder in (path, *visible) if _has_dicom(folder)]:
-        return found
-    raise InputError(f"{path}: holds no scans; give a folder with {', '.join(suffixes)} files or DICOM series")
-
-
-def _has_dicom(folder: Path) -> bool:
-    def is_dicom(path: Path) -> bool:
-        with path.open("rb") as file:
-            return file.read(132)[128:] == b"DICM" and path.name.upper() != "DICOMDIR"
-
-    return folder.is_dir() and any(is_dicom(path) for path in folder.iterdir() if path.is_file())
+    if not files and not series:
+        raise InputError(f"{path}: holds no scans; give a folder with {', '.join(suffixes)} files or DICOM series")
+    return [*files, *series]

@@ -1,6 +1,7 @@
 """What every reader of voxels shares: world spaces, units, and the checks on a header before voxels are read."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,8 +15,13 @@ MOST_VOXELS = 2**30
 FLIP_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 """From LPS, the space of DICOM, ITK and most NRRD files, to RAS; and back."""
 
-MILLIMETRES = {"meter": 1000.0, "m": 1000.0, "cm": 10.0, "micron": 0.001, "um": 0.001}
-"""How many there are in each unit that a header may name. Any other is taken for mm."""
+_MILLIMETRES = {
+    "|mm|millimet(er|re)s?": 1.0,
+    "m|met(er|re)s?": 1000.0,
+    "cm|centimet(er|re)s?": 10.0,
+    "[uμ]m|microns?|micromet(er|re)s?": 1e-3,
+    "nm|nanomet(er|re)s?": 1e-6,
+}
 
 
 class Voxels(NamedTuple):
@@ -30,7 +36,10 @@ def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """The three sizes of a scan, once trailing axes of length 1 are dropped."""
     shape = tuple(int(size) for size in shape)
     if math.prod(shape[3:]) != 1:
-        raise InputError(f"is 4D, of shape {shape}; save the one 3D volume that you want as its own file")
+        raise InputError(
+            f"is 4D, of shape {shape}; save the one 3D volume that you want as its own file, "
+            "or, to train on its sequences, declare them in dataset.json"
+        )
     if len(shape) < 3 or min(shape[:3]) < 2:
         raise InputError(f"is not a 3D scan, as its shape is {shape}; give the whole volume")
     if math.prod(shape) > MOST_VOXELS:
@@ -61,3 +70,11 @@ def stated_affine(orientation: str | None, spacing: Sequence[float]) -> np.ndarr
 def scaled(affine: np.ndarray, factor: float) -> np.ndarray:
     """An affine in another unit."""
     return np.diag([factor, factor, factor, 1.0]) @ affine
+
+
+def millimetres(unit: str) -> float:
+    """How many there are in a unit that a header names. Where it names none, mm are meant."""
+    for spellings, factor in _MILLIMETRES.items():
+        if re.fullmatch(spellings, unit.strip().casefold()):
+            return factor
+    raise InputError(f"has lengths in the unknown unit {str(unit)!r}; save it in mm")

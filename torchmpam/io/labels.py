@@ -1,10 +1,8 @@
-"""An organ's mask, from a label map, a Slicer segmentation or a mesh."""
+"""An organ's mask, from a label map, a Slicer segmentation, a mesh or a network's output."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,44 +11,24 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.resampling import resample_mask
 from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.io import nifti, nrrd, surfaces
-from torchmpam.io.files import AnyPath, reading
+from torchmpam.io import nrrd, predictions, surfaces
+from torchmpam.io.files import AnyPath, naming, reading
+from torchmpam.io.organ import Organ, as_number, find_name, is_ignore
 from torchmpam.io.volumes import read_volume, to_volume
 
 type Role = Literal["reference", "prediction", "start"]
 
 
-@dataclass(frozen=True)
-class Organ:
-    """Which part of a label file is meant.
+class Label(NamedTuple):
+    """Two boolean masks on one grid."""
 
-    Args:
-        labels: Names or values, whose union it is. With none, it is all that is not zero.
-        names: The values that each name stands for, as a data set declares them.
-    """
+    mask: Volume
+    ignored: Volume | None = None
+    """What was not drawn, and so is neither organ nor background; ``None`` if there is no such voxel."""
 
-    labels: Sequence[str | int] = ()
-    names: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-
-    def values(self) -> list[int]:
-        """The values meant in a plain label map."""
-        values: list[int] = []
-        for label in self.labels:
-            number = _number(label)
-            values += self.names[_find(label, self.names)] if number is None else [number]
-        if 0 in values:
-            raise InputError("label 0 is the background; choose an organ with --label")
-        return values
-
-    def identity(self) -> tuple[str, int]:
-        """A name for the organ, and its number in a label map of several."""
-        by_value = {values: name for name, values in self.names.items()}
-        names = [
-            str(label) if (number := _number(label)) is None else by_value.get((number,), f"label {number}")
-            for label in self.labels
-        ]
-        has_values = bool(self.labels) and (bool(self.names) or all(map(_number, self.labels)))
-        return " + ".join(names) or "organ", min(self.values()) if has_values else 1
+    def on(self, grid: Volume) -> Label:
+        """Placed on another grid by world coordinates."""
+        return Label(resample_mask(self.mask, grid), self.ignored and resample_mask(self.ignored, grid))
 
 
 def read_mask(
@@ -65,102 +43,157 @@ def read_mask(
     Args:
         path: A label map, a ``.seg.nrrd`` or a closed mesh.
         organ: Which labels are meant.
-        grid: The mask is placed on this by world coordinates. A mesh needs it.
+        grid: The mask is placed on this by world coordinates, and must overlap it. A mesh or an ``.npz`` needs it.
         orientation: For a header that has none.
-        role: In a prediction or a start with one non-zero value, that is the organ, whatever the labels. A start with
-            several needs labels, and may also be a network's probabilities or logits. What is not empty must overlap
-            the grid, unless it is a prediction to be scored.
+        role: A prediction or a start may also be a network's probabilities or logits. If it holds only 0 and 1, that
+            is the organ, whatever the labels. A start with several organs needs labels.
     """
-    path, organ = Path(path), organ or Organ()
+    label = read_label(path, organ or Organ(), grid, orientation, role)
+    return label.mask if grid is None else placed(label, grid, path).mask
+
+
+def read_label(
+    path: AnyPath,
+    organ: Organ,
+    grid: Volume | None,
+    orientation: str | None,
+    role: Role = "reference",
+    is_of_several: Callable[[], bool] = bool,
+) -> Label:
+    """As :func:`read_mask`, but on the file's own grid, if it has one, and with what is ignored.
+
+    ``is_of_several`` is asked, of a prediction that holds only 0 and 1, whether its method predicts other labels too.
+    """
     with reading(path, "a label"):
-        if path.suffix.lower() in surfaces.SUFFIXES:
+        if Path(path).suffix.lower() in surfaces.SUFFIXES:
             surface = surfaces.read_surface(path)
-            if grid is None or not surface.topology.is_closed:
+            if grid is None or not surface.topology.is_watertight:
                 raise InputError("is a mesh, which as a label must be closed, and have a scan to lie on")
-            mask, has_organ = surface_to_mask(surface, grid), True
+            if not (mask := surface_to_mask(surface, grid)).data.any() and role != "prediction":
+                raise _apart()
+            return Label(mask)
+        if segments := nrrd.segments(Path(path)):
+            label = _from_segments(Path(path), segments, organ)
+        elif role == "reference":
+            label = _from_map(read_volume(path, orientation, dtype=None), organ)
         else:
-            if segments := nrrd.segments(path):
-                mask = _from_segments(path, segments, organ)
-            else:
-                mask = _from_map(_read_map(path, orientation, role), organ, role)
-            has_organ = bool(mask.data.any())
-            mask = mask if grid is None else resample_mask(mask, grid)
-        if role != "prediction" and has_organ and not mask.data.any():
-            raise InputError("does not overlap its image in world space; check that the two belong together")
-    return mask
+            decision = predictions.read_prediction(path, organ, grid, orientation)
+            label = Label(_from_decision(decision, organ, role, is_of_several))
+        if grid is not None and role != "start":
+            _check_header(label.mask, grid)
+        return label
+
+
+def placed(label: Label, grid: Volume, path: AnyPath) -> Label:
+    """A file's label on the grid of its scan, which it must overlap unless it is empty."""
+    moved = label.on(grid)
+    if not moved.mask.data.any() and label.mask.data.any():
+        with naming(path):
+            raise _apart()
+    return moved
+
+
+def check_names(path: AnyPath, organ: Organ) -> None:
+    """Refuse, from a file's header alone, labels that cannot be looked up in it."""
+    with naming(path):
+        if Path(path).name.lower().endswith(nrrd.SUFFIXES):
+            with reading(path, "a label"):
+                if segments := nrrd.segments(Path(path)):
+                    _chosen(segments, organ)
+                    return
+        if Path(path).suffix.lower() not in surfaces.SUFFIXES:
+            organ.values()
 
 
 def predicted_mask(prediction: Volume) -> Volume:
     """The organ in a network's output that has no other: a mask, probabilities or logits, in one channel or two."""
-    return _from_map(prediction, Organ(), "start")
+    return _from_decision(predictions.decide(prediction, Organ()), Organ(), "start", bool)
 
 
-def _read_map(path: Path, orientation: str | None, role: Role) -> Volume:
-    if role == "start" and path.name.lower().endswith(nifti.SUFFIXES):
-        return to_volume(nifti.read(path, orientation, classes=True))
-    return read_volume(path, orientation, dtype=None)
+def _apart() -> InputError:
+    return InputError("does not overlap its image in world space; check that the two belong together")
 
 
-def _from_map(volume: Volume, organ: Organ, role: Role) -> Volume:
-    volume = _decided(volume) if role == "start" else volume
+def _check_header(mask: Volume, grid: Volume) -> None:
+    """An array of its scan's very shape was almost surely made on that scan, so its header should agree."""
+    if mask.shape != grid.shape:
+        return
+    # Its axes may run the other way, so each corner need only be at some corner of the scan.
+    apart = float(torch.cdist(mask.corners, grid.corners).amin(1).max())
+    if apart > float((grid.corners[-1] - grid.corners[0]).norm()):
+        raise _apart()
+    if apart > float(grid.spacing.min()) / 2:
+        own, other = (
+            f"origin {_rounded(each.affine[:3, 3])} and spacing {_rounded(each.spacing)}" for each in (mask, grid)
+        )
+        raise InputError(
+            f"has the array shape of its image, but their headers disagree by up to {apart:.3g} mm: {own}, "
+            f"against {other}; give it the image's header, or resample it to the image's grid"
+        )
+
+
+def _rounded(values: Tensor) -> str:
+    return f"({', '.join(f'{value:.5g}' for value in values.tolist())})"
+
+
+def _from_map(volume: Volume, organ: Organ) -> Label:
     voxels = volume.data.nan_to_num(0.0).round() if volume.data.is_floating_point() else volume.data
-    anything, highest = voxels != 0, int(voxels.max())
+    ignored, highest = _any_of(voxels, organ.ignored), int(voxels.max())
     # Many editors save one structure as 0 and 255, whatever number the data set gives it.
-    may_be_binary = role != "reference" or (highest == 255 and len(set(organ.names.values()) - {(0,)}) <= 1)
-    if may_be_binary and torch.equal(voxels == highest, anything):
-        return volume.with_data(anything)
-    if not organ.labels:
-        if role == "start" and highest:
-            raise InputError(
-                "has several non-zero values; choose the organ's with --label, or scale probabilities to 1"
-            )
-        return volume.with_data(anything)
-    return volume.with_data(_any_of(voxels, [value for value in organ.values() if value <= highest]))
+    is_binary = highest == 255 and len(set(organ.declared.values())) <= 1 and torch.equal(voxels == 255, voxels != 0)
+    mask = _any_of(voxels, organ.values()) if organ.labels and not is_binary else (voxels != 0) & ~ignored
+    return Label(volume.with_data(mask), volume.with_data(ignored) if organ.ignored and ignored.any() else None)
 
 
-def _decided(volume: Volume) -> Volume:
-    """A label map as it is, or else the likeliest class of a network's output. Rounding decides one probability."""
-    values = volume.channels.nan_to_num(0.0).squeeze(0)
-    are_logits = values.is_floating_point() and values.min() < -0.5 and bool(values.frac().any())
-    if values.ndim == 3:
-        return volume.with_data(values > 0 if are_logits else values)
-    if not are_logits and (values.sum(0) - 1).abs().mean() > 0.02:
-        raise InputError("has channels that are neither logits nor probabilities that sum to 1; save the organ's alone")
-    return volume.with_data(values.max(0).indices)
+def _from_decision(
+    decision: predictions.Decision, organ: Organ, role: Role, is_of_several: Callable[[], bool]
+) -> Volume:
+    classes = decision.classes
+    if classes.data.dtype == torch.bool:
+        return classes
+    if not decision.has_several:
+        is_another = organ.labels and 1 not in _values_if_named(organ) and is_of_several()
+        return classes.with_data(classes.data.bool() & (not is_another))
+    mask = _from_map(classes, organ).mask
+    if role == "start" and not organ.labels and len(classes.data[mask.data].unique()) > 1:
+        raise InputError("has several non-zero values; choose the organ's with --label")
+    return mask
 
 
-def _from_segments(path: Path, segments: list[nrrd.Segment], organ: Organ) -> Volume:
-    layers, names = to_volume(nrrd.read(path, None, layers=True)), [segment.name for segment in segments]
-    chosen = [] if organ.labels else segments
+def _values_if_named(organ: Organ) -> list[int]:
+    """Names from a Slicer segmentation have no values in another file."""
+    return organ.values() if organ.names or all(map(as_number, organ.labels)) else [1]
+
+
+def _from_segments(path: Path, segments: list[nrrd.Segment], organ: Organ) -> Label:
+    layers = to_volume(nrrd.read(path, None, layers=True))
+
+    def union(chosen: Iterable[nrrd.Segment]) -> Volume:
+        mask = torch.zeros(layers.shape, dtype=torch.bool)
+        for segment in chosen:
+            mask |= layers.data[segment.layer] == segment.value
+        return layers.with_data(mask)
+
+    mask, ignored = union(_chosen(segments, organ)), union(each for each in segments if is_ignore(each.name))
+    return Label(mask, ignored.with_data(ignored.data & ~mask.data) if ignored.data.any() else None)
+
+
+def _chosen(segments: list[nrrd.Segment], organ: Organ) -> list[nrrd.Segment]:
+    segments = [segment for segment in segments if not is_ignore(segment.name)]
+    names, chosen = [segment.name for segment in segments], [] if organ.labels else segments
     for label in organ.labels:
-        if (number := _number(label)) is None:
-            chosen += [segment for segment in segments if segment.name == _find(label, names)]
+        if (number := as_number(label)) is None:
+            chosen += [segment for segment in segments if segment.name == find_name(label, names)]
         else:
             chosen += [segment for segment in segments if segment.value == number]
             if len({segment.layer for segment in segments if segment.value == number}) > 1:
                 raise InputError(f"has value {number} on several layers; choose by name, from {', '.join(names)}")
-    mask = torch.zeros(layers.shape, dtype=torch.bool)
-    for segment in chosen:
-        mask |= layers.data[segment.layer] == segment.value
-    return layers.with_data(mask)
+    return chosen
 
 
 def _any_of(voxels: Tensor, values: Iterable[int]) -> Tensor:
     mask = torch.zeros_like(voxels, dtype=torch.bool)
     for value in values:
-        mask |= voxels == value
+        if voxels.is_floating_point() or value <= torch.iinfo(voxels.dtype).max:
+            mask |= voxels == value
     return mask
-
-
-def _number(label: str | int) -> int | None:
-    return int(float(label)) if re.fullmatch(r"\d+(\.0*)?", str(label).strip()) else None
-
-
-def _find(label: str | int, names: Iterable[str]) -> str:
-    """The name that a user means, whatever its letter case and its spaces, hyphens or underscores."""
-    known = {re.sub(r"[\s_-]", "", name).casefold(): name for name in names}
-    found = known.get(re.sub(r"[\s_-]", "", str(label)).casefold())
-    if found is None:
-        fix = f"choose from {', '.join(known.values())}" if known else "no names are declared, so give its number"
-        raise InputError(f"there is no label {label!r}; {fix}")
-    return found

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from torchmpam.errors import InputError
 from torchmpam.io.files import AnyPath, reading
-from torchmpam.io.grids import FLIP_LPS, MILLIMETRES
+from torchmpam.io.grids import FLIP_LPS, millimetres
 
 SUFFIX = ".mrk.json"
 
 _TO_RAS = {"LPS": torch.from_numpy(FLIP_LPS).diagonal()[:3], "RAS": torch.ones(3)}
-_UNITS = {"mm": 1.0, **MILLIMETRES}
 
 
 class _Point(Struct, rename="camel"):
-    position: list[float] = field(default_factory=list)
+    position: list[float] | str | None = None
+    """Slicer writes an empty string for a point that is not placed."""
     position_status: str = "defined"
 
 
@@ -48,13 +48,13 @@ def read_points(path: AnyPath) -> Tensor:
 
 def _placed(markup: _Markup) -> Iterator[Tensor]:
     space, units = markup.coordinate_system.strip().upper(), markup.coordinate_units
-    unit = (units if isinstance(units, str) else units[0]).strip().lower()
-    if space not in _TO_RAS or unit not in _UNITS:
-        raise InputError(f"is in {space} and {unit}; save it in LPS or RAS, and in mm")
-    if markup.type.lower() in ("roi", "plane"):
-        raise InputError(f"holds a {markup.type}, which marks no boundary; save only points and curves")
     for point in markup.control_points:
-        if point.position_status.strip().lower() == "defined":
-            if len(point.position) != 3 or not all(map(math.isfinite, point.position)):
-                raise InputError(f"has a point at {point.position}; place it again")
-            yield torch.tensor(point.position) * _TO_RAS[space] * _UNITS[unit]
+        if not point.position or point.position_status.strip().lower() != "defined":
+            continue
+        if space not in _TO_RAS:
+            raise InputError(f"is in {space}; save it in LPS or RAS")
+        if markup.type.lower() in ("roi", "plane"):
+            raise InputError(f"holds a {markup.type}, which marks no boundary; save only points and curves")
+        if isinstance(point.position, str) or len(point.position) != 3 or not all(map(math.isfinite, point.position)):
+            raise InputError(f"has a point at {point.position}; place it again")
+        yield torch.tensor(point.position) * _TO_RAS[space] * millimetres(units if isinstance(units, str) else units[0])

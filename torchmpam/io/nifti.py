@@ -7,18 +7,22 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from torchmpam.io.grids import MILLIMETRES, Voxels, check_length, check_shape, scaled, stated_affine
+from torchmpam.io.grids import Voxels, check_length, check_shape, millimetres, scaled, stated_affine
 
 SUFFIXES = (".nii.gz", ".nii", ".hdr", ".mgz", ".mgh")
 
 _BEST_DEFLATE = 1032  # No gzip file inflates by more than this factor.
+_PLACING = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z"),
+)
 
 
-def read(path: Path, orientation: str | None, classes: bool = False) -> Voxels:
-    """With ``classes``, a fourth or fifth axis is taken for a network's channels, and comes first."""
+def read(path: Path, orientation: str | None, channels: bool = False) -> Voxels:
+    """With ``channels``, a fourth or fifth axis is taken for channels, and comes first."""
     image: Any = nib.load(path, mmap=False)
-    count = math.prod(image.shape[3:]) if classes else 1
-    shape, stored = check_shape(image.shape[:3] if classes else image.shape), Path(image.file_map["image"].filename)
+    count = math.prod(image.shape[3:]) if channels else 1
+    shape, stored = check_shape(image.shape[:3] if channels else image.shape), Path(image.file_map["image"].filename)
     if count > 1:
         shape = (*shape, count)
         check_shape((shape[0], shape[1], shape[2] * count))
@@ -31,18 +35,37 @@ def read(path: Path, orientation: str | None, classes: bool = False) -> Voxels:
         array *= slope
         array += intercept
     array = array.reshape(shape, order="A")
-    return Voxels(np.moveaxis(array, -1, 0) if count > 1 else array, scaled(affine, MILLIMETRES.get(_unit(image), 1.0)))
+    return Voxels(np.moveaxis(array, -1, 0) if count > 1 else array, scaled(affine, millimetres(_unit(image))))
+
+
+def count_channels(path: Path) -> int:
+    image: Any = nib.load(path)
+    return math.prod(image.shape[3:])
 
 
 def write(voxels: Voxels, path: Path, like: Path | None) -> None:
-    """``like`` is a scan whose unit is kept, so that a program that ignores units lays the two over each other."""
-    unit = _unit(nib.load(like)) if like and like.name.lower().endswith(SUFFIXES) else "mm"
-    image = nib.Nifti1Image(voxels.array, scaled(voxels.affine, 1 / MILLIMETRES.get(unit, 1.0)))
+    """``like`` is a scan whose unit is kept, and on its grid both its forms: programs differ in which they follow."""
+    scan: Any = nib.load(like) if like and like.is_file() and like.name.lower().endswith(SUFFIXES) else None
+    unit = _unit(scan) if scan else "mm"
+    affine = scaled(voxels.affine, 1 / millimetres(unit))
+    image = nib.Nifti1Image(voxels.array, None)
     image.header.set_xyzt_units(unit)
-    image.set_sform(image.affine, "scanner")
-    if np.allclose(image.get_qform(), image.affine, atol=1e-4):  # A qform cannot hold a shear.
-        image.set_qform(image.affine, "scanner")
+    if scan and isinstance(scan.header, nib.Nifti1Header) and _is_oriented(scan) and np.allclose(scan.affine, affine):
+        for name in _PLACING:
+            image.header[name] = scan.header[name]
+        image.header["pixdim"][:4] = scan.header["pixdim"][:4]
+    else:
+        image.header.set_sform(affine, "scanner")
+        image.header.set_qform(_unsheared(affine), "scanner")
     nib.save(image, path)
+
+
+def _unsheared(affine: np.ndarray) -> np.ndarray:
+    """ITK holds no shear. As when it reads a tilted gantry's series, the slices keep their plane and their spacing."""
+    rotation, triangle = np.linalg.qr(affine[:3, :3])
+    straight = affine.copy()
+    straight[:3, :3] = rotation * np.sign(triangle.diagonal()) * np.linalg.norm(affine[:3, :3], axis=0)
+    return straight
 
 
 def _is_oriented(image: Any) -> bool:
