@@ -1,9 +1,12 @@
 """Shapes, grids and settings that many tests use."""
 
+import json
+
 import torch
 import trimesh
 
 from torchmpam import Surface, Volume
+from torchmpam.cli import main
 from torchmpam.geometry.transforms import homogeneous, rotation_matrix
 from torchmpam.priors import ShapeConfig, ShapeModel
 from torchmpam.registration import ReferenceConfig
@@ -71,3 +74,11 @@ def dice(first, second):
 
 def as_trimesh(surface):
     return trimesh.Trimesh(surface.vertices.numpy(force=True), surface.faces.numpy(force=True), process=False)
+
+
+def run(*words):
+    return main([str(word) for word in words])
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())

@@ -87,6 +87,14 @@ def test_scattered_nans_do_no_harm_and_nothing_else_is_an_error(atlas, unseen):
         atlas.segment(scan.with_data(scan.data * torch.nan))
 
 
+@pytest.mark.parametrize(
+    "change", [lambda values: values + 1024, lambda values: ((values + 160) / 400).clamp(0, 1) * 255]
+)
+def test_ct_that_is_not_in_hu_is_an_error(atlas, unseen, change):
+    with pytest.raises(InputError, match="not in HU"):
+        atlas.segment(unseen[0].with_data(change(unseen[0].data.float())))
+
+
 def test_a_scan_in_the_wrong_unit_is_refused(atlas, unseen):
     with pytest.raises(InputError, match="unit"):
         atlas.segment(Volume(unseen[0].data, torch.diag(torch.tensor([2000.0, 2000, 3000, 1]))))

@@ -6,21 +6,12 @@ import sys
 
 import pytest
 import torch
-from support import dice
+from support import dice, results, run
 
 from torchmpam import Atlas, read_surface, read_volume, write_volume
 from torchmpam.atlas import Segmentation
-from torchmpam.cli import main
 from torchmpam.geometry import surface_to_mask
 from torchmpam.runs.organs import label_map
-
-
-def run(*words):
-    return main([str(word) for word in words])
-
-
-def results(folder):
-    return json.loads((folder / "results.json").read_text())
 
 
 def test_help_imports_no_torch():

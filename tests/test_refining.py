@@ -95,7 +95,7 @@ def test_the_command_matches_folders_and_needs_a_label_among_several(atlas_path,
 
 
 def markups(path, points, **fields):
-    placed = [{"position": point} for point in points.tolist()] + [{"positionStatus": "undefined"}]
+    placed = [{"position": point} for point in points.tolist()] + [{"position": "", "positionStatus": "undefined"}]
     path.write_text(json.dumps({"markups": [{"type": "Fiducial", "controlPoints": placed, **fields}]}))
     return path
 

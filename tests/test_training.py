@@ -1,3 +1,4 @@
+import json
 import logging
 import shutil
 import subprocess
@@ -6,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import nibabel as nib
 import pytest
 import torch
 import yaml
 from pytorch_lightning import Callback, Trainer
-from support import QUICK, dice
+from support import QUICK, dice, run
 from torch.testing import assert_close
 
 from torchmpam import Atlas, InputError, Volume, read_volume, write_volume
@@ -82,6 +84,22 @@ def test_one_mr_scan_of_two_sequences_is_enough_under_a_plain_trainer(tmp_path):
     assert dice(module.atlas.segment(image).mask, mask) > 0.92
     with pytest.raises(InputError, match="2 channel"):
         module.atlas.segment(mask)
+
+
+def test_a_decathlon_data_set_of_4d_images_trains_and_segments(tmp_path):
+    for seed, part in enumerate(["Tr", "Ts"]):
+        image, mask = synthetic_case(seed)
+        first = image.data.clamp_min(-200) + 200
+        (tmp_path / f"images{part}").mkdir()
+        sequences = nib.Nifti1Image(torch.stack([first, 900 - first], -1).numpy(), image.affine.numpy())
+        nib.save(sequences, tmp_path / f"images{part}/a.nii")
+        write_volume(mask, tmp_path / f"labels{part}/a.nii")
+    training = [{"image": "./imagesTr/a.nii", "label": "./labelsTr/a.nii"}]
+    (tmp_path / "dataset.json").write_text(json.dumps({"modality": {"0": "T2", "1": "ADC"}, "training": training}))
+    assert train(TrainingJob(DataConfig(str(tmp_path)), BRIEF, str(tmp_path / "a.mpam"))).channels == 2
+    options = "--start", tmp_path / "labelsTs", "--out", tmp_path / "out"
+    assert run("segment", tmp_path / "a.mpam", tmp_path / "imagesTs", *options) == 0
+    assert dice(read_volume(tmp_path / "out/a.nii.gz"), mask) > 0.9
 
 
 def test_two_processes_share_an_uneven_number_of_cases(dataset, unseen, result, tmp_path):

@@ -130,7 +130,7 @@ class Atlas(nn.Module):
         for index, (scan, start, own) in enumerate(zip(scans, starts, points, strict=True)):
             if start is not None:
                 begun[index] = self._subject(scan, terms, own), self.starting_surface(start)
-            elif own is not None or not scan.is_other_modality():
+            elif own is not None or not scan.other_modality():
                 sought[index] = self._subject(scan, terms, own)
         attempts = segmenter.begin(*zip(*begun.values(), strict=True)) if begun else []
         attempts += segmenter.locate(list(sought.values()))
@@ -140,7 +140,9 @@ class Atlas(nn.Module):
             for index, fit in fits.items()
         }
         return [
-            _typed_like(results.get(index) or Segmentation.nothing(scan.volume, confidence=0.0), starts[index])
+            _typed_like(
+                results.get(index) or Segmentation.nothing(scan.volume, 0.0, scan.other_modality()), starts[index]
+            )
             for index, scan in enumerate(scans)
         ]
 
@@ -179,6 +181,7 @@ class Atlas(nn.Module):
             raise InputError(f"a scan must be a Volume, as from read_volume, got {type(volume).__name__}")
         scan = self.appearance_prior.scan(volume)
         scan.check_finite()
+        scan.check_units()
         return scan
 
     def _subject(self, scan: Scan, terms: Sequence[EnergyTerm], points: Tensor | None) -> Subject:

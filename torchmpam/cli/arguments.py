@@ -37,6 +37,7 @@ def build_parser() -> ArgumentParser:
     for each in (segment, refine):
         each.add_argument("--out", type=Path, required=True, metavar="DIR", help="for masks, meshes and a report")
         each.add_argument("--references", type=Path, metavar="MASK_OR_FOLDER", help="true labels, for the report")
+        each.add_argument("--resume", action="store_true", help="redo only the cases that are missing or out of date")
         each.add_argument("--mesh-format", choices=["ply", "stl", "obj", "off", "vtk", "vtp"], default="ply")
 
     shapes = command("shapes", "learn a shape model from masks or meshes alone")
@@ -59,8 +60,8 @@ def build_parser() -> ArgumentParser:
     crossval.add_argument("--true-pose", action="store_true", help="start from the pose of each true label")
 
     inspect = command("inspect", "show what an atlas learned")
-    inspect.add_argument("atlas", type=Path)
-    inspect.add_argument("--out", type=Path, metavar="DIR", help="also write atlas.html, with pictures")
+    inspect.add_argument("atlas", type=Path, help="an atlas, or a folder of atlases")
+    inspect.add_argument("--out", type=Path, metavar="DIR", help="also write a page for each, with pictures")
 
     for each in (segment, refine, crossval):
         each.add_argument("--shard", type=shard, default=(1, 1), metavar="I/N", help="do part I of N, in a job array")

@@ -29,7 +29,7 @@ def train(options: Namespace) -> int:
     job = replace(job, resume=job.resume or options.resume, overwrite=job.overwrite or options.overwrite)
     for each in training.one_job_a_label(job) if options.separate else [job]:
         summary = training.train(each, with_progress).summary
-        print(f"Wrote {each.out}, from {summary.cases} scan(s). Logs and checkpoints are in {each.out}.run.")
+        print(f"{each.out} is ready, from {summary.cases} scan(s). Logs and checkpoints are in {each.out}.run.")
     return 0
 
 
@@ -46,6 +46,9 @@ def segment(options: Namespace) -> int:
     _print_table([["case", "status", "confidence", "ml", "truncated"], *rows])
     when = " once the last shard has ended" * (job.shard[1] > 1)
     print(f"Open {job.out / 'report.html'} to see the results{when}.")
+    for name, record in records.items():
+        for reason in {each.get("reason") for each in (record, *record.get("organs", {}).values())} - {None}:
+            print(f"warning: {name}: {reason}", file=sys.stderr)
     errors = [record["error"] for record in records.values() if record["status"] == "error"]
     for error in errors:
         print(f"error: {error}", file=sys.stderr)
@@ -73,13 +76,14 @@ def evaluate(options: Namespace) -> int:
     from torchmpam.io.files import check_outputs
     from torchmpam.runs import evaluation
 
-    pairs = evaluation.pair_cases(options.predictions, options.references)
+    pairs = evaluation.pair_cases(options.predictions, options.references, options.labels, options.orientation)
     if options.out:
-        check_outputs([options.out], [path for pair in pairs.values() for path in pair if path], options.overwrite)
-    scores = evaluation.evaluate(pairs, options.labels, options.tolerance, options.orientation, with_progress)
+        inputs = [Path(path) for masks in (pairs.predictions, pairs.references) for path in masks.files.values()]
+        check_outputs([options.out], inputs, options.overwrite)
+    scores = evaluation.evaluate(pairs, options.tolerance, with_progress)
     _print_scores(scores, options.tolerance)
-    if missing := [name for name, (prediction, _) in pairs.items() if prediction is None]:
-        print(f"warning: counted as failures, having no prediction: {', '.join(missing)}", file=sys.stderr)
+    if missing := pairs.missing:
+        print(f"warning: counted as empty, having no prediction: {', '.join(missing)}", file=sys.stderr)
     if options.out:
         evaluation.write_scores(options.out, scores, options.tolerance)
     return 0
@@ -106,15 +110,18 @@ def inspect(options: Namespace) -> int:
     from torchmpam.atlas import Atlas
     from torchmpam.io.files import check_outputs
     from torchmpam.runs.inspection import summarise, write_inspection
+    from torchmpam.runs.organs import atlas_files
 
-    atlas = Atlas.load(options.atlas)
-    for name, value in summarise(atlas).items():
-        print(f"{name + ':':<28}{value}")
-    if options.out:
-        page = options.out / "atlas.html"
-        check_outputs([page], [options.atlas], options.overwrite)
-        write_inspection(atlas, page)
-        print(f"Open {page} to see its modes.")
+    atlases, is_folder = {path: Atlas.load(path) for path in atlas_files(options.atlas)}, options.atlas.is_dir()
+    pages = {path: options.out / f"{path.stem if is_folder else 'atlas'}.html" for path in atlases if options.out}
+    check_outputs(pages.values(), atlases, options.overwrite)
+    for path, atlas in atlases.items():
+        heading = {"File": str(path)} if is_folder else {}
+        for name, value in (heading | summarise(atlas)).items():
+            print(f"{name + ':':<28}{value}")
+        if path in pages:
+            write_inspection(atlas, pages[path])
+            print(f"Open {pages[path]} to see its modes.")
     return 0
 
 
@@ -138,9 +145,9 @@ def _job(options: Namespace, configs: list[str]) -> TrainingJob:
 
 
 def _print_scores(scores: dict[str, Scores], tolerance: float | None = None) -> None:
-    from torchmpam.runs.evaluation import mean_scores
+    from torchmpam.runs.evaluation import mean_scores, scored
 
-    rows = [*scores.items(), (f"mean of {len(scores)}", mean_scores(scores.values()))]
+    rows = [*scores.items(), (f"mean of {len(scored(scores.values()))}", mean_scores(scores.values()))]
     _print_metrics("case", [[name, *(f"{value:.3f}" for value in each)] for name, each in rows], tolerance)
 
 

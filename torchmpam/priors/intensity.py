@@ -11,9 +11,8 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.resampling import downsample
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Volume
+from torchmpam.priors import units
 
-_FAT = -50.0  # In HU; fat and air are below this.
-_SMALL = 15.0  # In HU; any patch of real CT has larger values.
 _PROBES = 48  # A scan's own statistics come from a lattice of this many points along each axis.
 
 
@@ -49,7 +48,9 @@ class Normalisation:
         if not (high > low).any() or (high - low).isnan().any():
             raise InputError("the image is constant, or has no finite values in the organ")
         high = high.where(high > low, low + reach)  # A network's features may have a dead channel.
-        return cls(by_scan, tuple(low.tolist()), tuple(high.tolist()), by_scan and not looks_like_ct(volume))
+        return cls(
+            by_scan, tuple(low.tolist()), tuple(high.tolist()), by_scan and not units.looks_like_ct(values_of(volume))
+        )
 
     @classmethod
     def pooled(cls, windows: Sequence[Normalisation]) -> Normalisation:
@@ -72,15 +73,26 @@ class Scan:
         if not any(plane.isfinite().any() for plane in self.volume.data.unbind(-1)):
             raise InputError("the scan has no finite voxel; export it again")
 
-    def is_other_modality(self) -> bool:
-        """Whether MR is expected and this is CT, or the reverse: only CT has fat and air that are far below zero."""
-        if self.normalisation.by_scan:
-            return self.normalisation.never_ct and _has_hounsfield_fat(self.volume)
-        return self.normalisation.low[0] < _FAT and not (_probe(self.volume)[:, 0] < 0).any()
+    def check_units(self) -> None:
+        """Refuse CT that is not in HU, if the atlas's scans were."""
+        if self._expects_hounsfield and (how := units.other_units(values_of(self.volume))):
+            raise InputError(f"the scan is not in HU, as the atlas needs: it seems to be {how}; give the original")
+
+    def other_modality(self) -> str | None:
+        """Why this seems to be CT where MR is expected, or the reverse: only CT has fat and air far below zero."""
+        if self.normalisation.never_ct and units.has_hounsfield_fat(values_of(self.volume)):
+            return "the scan is CT, and the atlas is not"
+        if self._expects_hounsfield and not (values_of(self.volume) < 0).any():
+            return "the atlas is of CT, but the scan has no negative value: it is MR, or is not in HU"
+        return None
 
     def is_standardised(self) -> bool:
         """Whether CT is expected, but the values are as small as a network's inputs are made."""
-        return not self.normalisation.by_scan and 0 < float(_probe(self.volume).nan_to_num().abs().max()) < _SMALL
+        return not self.normalisation.by_scan and units.is_standardised(values_of(self.volume))
+
+    @property
+    def _expects_hounsfield(self) -> bool:
+        return not self.normalisation.by_scan and self.normalisation.low[0] < units.FAT
 
     def pyramid(self, spacings: Sequence[float], around: Tensor | None = None, margin: float = 0.0) -> list[Volume]:
         """``(C, X, Y, Z)`` levels at rising spacings in mm, of the whole scan or of a margin around some points."""
@@ -104,23 +116,15 @@ class Scan:
         return (voxels.to(self.dtype) - (low + high) / 2).mul_(4 / (high - low)).clamp_(-2, 2).nan_to_num_(0.0)
 
 
-def looks_like_ct(volume: Volume) -> bool:
-    """Whether a scan is probably in Hounsfield units: only CT has much that is far below zero, as fat and air are."""
-    return bool((_probe(volume) < _FAT).float().mean() > 0.02)
-
-
-def _has_hounsfield_fat(volume: Volume) -> bool:
-    """Stricter than :func:`looks_like_ct`, which MR that is shifted, or padded with a negative value, would pass."""
-    values = _probe(volume)[:, 0]
-    values = values[values > values.nan_to_num(torch.inf).min()]
-    fat, gap, tissue = (((values > low) & (values < low + 100)).sum() for low in (-150, -300, -10))
-    return bool(fat > 0.02 * len(values) and min(fat, tissue) > 4 * gap)
-
-
 def interior_points(surface: Surface, count: int = 400) -> Tensor:
     """About ``count`` points a little way under each surface, where the organ's own intensity is read."""
     every = max(1, surface.vertices.shape[-2] // count)
     return (surface.vertices - surface.normals() * surface.radius()[..., None, None] / 5)[..., ::every, :]
+
+
+def values_of(volume: Volume) -> Tensor:
+    """``(N,)`` a sample of the first channel's values."""
+    return _probe(volume)[:, 0]
 
 
 def _probe(volume: Volume) -> Tensor:

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,18 @@ import torch
 
 from torchmpam.errors import InputError
 from torchmpam.io import Case, write_volume
-from torchmpam.io.files import check_outputs, write_text
+from torchmpam.io.files import digest, write_text
 from torchmpam.metrics import score
 from torchmpam.progress import ForEach, silently
-from torchmpam.runs import default_device
+from torchmpam.runs import adoption, default_device
 from torchmpam.runs.comparison import OUTPUTS, Outcome, write_comparison
+from torchmpam.runs.folder import Entry, OutputFolder, working_in
 from torchmpam.runs.jobs import TrainingJob
 from torchmpam.runs.records import share_of
 from torchmpam.runs.training import fit
 from torchmpam.training import ScanDataModule
 
+_MANIFEST, _TABLES = "manifest.json", "tables"
 _PACKAGES = ("torchmpam", "torch", "pytorch-lightning", "numpy", "scipy", "scikit-image", "gpytoolbox")
 
 
@@ -54,50 +57,53 @@ def cross_validate(run: CrossValidation, for_each: ForEach = silently) -> list[O
         raise InputError(
             f"{len(data.cases)} case(s) cannot make {count} fold(s); use from 2 folds to one for each case"
         )
-    tasks = {run.out / "work" / name / f"fold-{k}.json": (name, k) for name in run.jobs for k in range(count)}
+    tasks = {run.out / _fold_file(name, k): (name, k) for name in run.jobs for k in range(count)}
     own = share_of(list(tasks.items()), run.shard)
     data.check(for_each)
     folds = [data.cases[index::count] for index in range(count)]
-    _begin(run, data, folds)
+    folder = OutputFolder(run.out, partial(_adopted, run.out))
+    _begin(run, folder, data, folds)
 
     for path, (name, index) in own:
         if not path.exists():
-            outcomes = _run_fold(run, name, index, data, folds[index], path.with_suffix(""), for_each)
+            outcomes = _run_fold(run, folder, name, index, data, folds[index], for_each)
             write_text(path, json.dumps(outcomes))
             shutil.rmtree(path.with_suffix(""), ignore_errors=True)
     if not all(path.exists() for path in tasks):
         return None
     outcomes = [each for path in tasks for each in msgspec.convert(json.loads(path.read_bytes()), list[Outcome])]
-    write_comparison(run.out, outcomes, "from the true pose" if run.true_pose else "automatic")
+    with folder.replacing(Entry(_TABLES), overwrite=True) as stage:
+        write_comparison(stage, outcomes, "from the true pose" if run.true_pose else "automatic")
     return outcomes
 
 
 def _run_fold(
     run: CrossValidation,
+    folder: OutputFolder,
     name: str,
     index: int,
     data: ScanDataModule,
     held_out: Sequence[Case],
-    folder: Path,
     for_each: ForEach,
 ) -> list[Outcome]:
     training = replace(data.dataset, cases=tuple(case for case in data.cases if case not in held_out))
-    job = replace(run.jobs[name], resume=True)
-    module = fit(job, ScanDataModule(replace(data.config, cases=None), training), folder, run.out / "cache", for_each)
+    job, work = replace(run.jobs[name], resume=True), (run.out / _fold_file(name, index)).with_suffix("")
+    module = fit(job, ScanDataModule(replace(data.config, cases=None), training), work, run.out / "cache", for_each)
     atlas = module.atlas.to(default_device())
 
     def test(case: Case) -> Outcome:
-        image, truth = data.read(case)
+        image, (truth, ignored) = data.read(case)
         result = atlas.segment(image, truth if run.true_pose else None)
-        write_volume(result.mask, run.out / "masks" / name / f"{case.name}.nii.gz", like=case.images[0])
-        return Outcome(name, index, case.name, result.status, result.confidence, score(result.mask, truth))
+        with folder.replacing(Entry(file := _mask_file(name, case)), overwrite=True) as stage:
+            write_volume(result.mask, stage / file, like=case.images[0])
+        scores = score(result.mask, truth, ignored=ignored)
+        return Outcome(name, index, case.name, result.status, result.confidence, scores)
 
     return for_each(test, held_out, f"Testing {name}, fold {index + 1}")
 
 
-def _begin(run: CrossValidation, data: ScanDataModule, folds: Sequence[Sequence[Case]]) -> None:
+def _begin(run: CrossValidation, folder: OutputFolder, data: ScanDataModule, folds: Sequence[Sequence[Case]]) -> None:
     """Write the manifest, unless the folder holds this same run, which then goes on."""
-    inputs = [path for case in data.cases for path in (*case.images, case.label)]
     configs = {name: {"data": job.data, "atlas": job.atlas} for name, job in run.jobs.items()}
     command = ["torchmpam", "crossval", data.config.dataset, "--folds", str(len(folds)), "--out", "repeat", "--config"]
     manifest: dict[str, Any] = {
@@ -106,25 +112,52 @@ def _begin(run: CrossValidation, data: ScanDataModule, folds: Sequence[Sequence[
         + ["--true-pose"] * run.true_pose,
         "configs": configs,
         "folds": [[case.name for case in fold] for fold in folds],
-        "data_sha256": _checksum(inputs),
+        "data_sha256": _checksum(data.files),
         "versions": {package: version(package) for package in _PACKAGES},
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
     }
-    path, text = run.out / "manifest.json", json.dumps(msgspec.to_builtins(manifest), indent=2) + "\n"
-    if path.exists() and path.read_text(encoding="utf-8") == text:
-        return
-    check_outputs([path, *(run.out / name for name in OUTPUTS)], inputs, run.overwrite)
-    for stale in run.out.glob("work/*/fold-*"):
-        shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-    write_text(path, text)
-    for name, config in configs.items():
-        write_text(run.out / "configs" / f"{name}.yaml", msgspec.yaml.encode(config).decode())
+    path, text = run.out / _MANIFEST, json.dumps(msgspec.to_builtins(manifest), indent=2) + "\n"
+    files = {name: f"configs/{name}.yaml" for name in configs}
+    with folder.locked():
+        if path.exists() and path.read_text(encoding="utf-8") == text:
+            return
+        masks = {file: [file] for name in configs for file in (_mask_file(name, case) for case in data.cases)}
+        folder.check({_MANIFEST: [_MANIFEST, *files.values()], _TABLES: OUTPUTS, **masks}, run.overwrite, data.files)
+        for name in (_TABLES, *masks):  # What shows these to be ours may be about to go.
+            if entry := folder.entry(name):
+                folder.amend(entry)
+        for stale in run.out.glob("work/*/fold-*"):
+            if stale.is_dir():
+                with working_in(stale):
+                    shutil.rmtree(stale)
+            else:
+                stale.unlink()
+        with folder.replacing(Entry(_MANIFEST), run.overwrite) as stage:
+            write_text(stage / _MANIFEST, text)
+            for name, config in configs.items():
+                write_text(stage / files[name], msgspec.yaml.encode(config).decode())
 
 
 def _checksum(paths: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
-            with file.open("rb") as content:
-                digest.update(hashlib.file_digest(content, "sha256").digest())
-    return digest.hexdigest()
+    return hashlib.sha256(b"".join(bytes.fromhex(digest(path)) for path in paths)).hexdigest()
+
+
+def _mask_file(config: str, case: Case) -> str:
+    return f"masks/{config}/{case.name}.nii.gz"
+
+
+def _fold_file(config: str, index: int) -> str:
+    return f"work/{config}/fold-{index}.json"
+
+
+def _adopted(out: Path, name: str) -> Entry | None:
+    """Version 0.5.0 wrote a fold's scores after its masks, and the plots after the tables."""
+    if name == _TABLES:
+        return adoption.adopted(
+            name, out, adoption.no_newer_than([out / OUTPUTS[-1]], [out / each for each in OUTPUTS])
+        )
+    if name == _MANIFEST:
+        is_ours = (out / name).is_file() and b'"data_sha256"' in (out / name).read_bytes()
+        return adoption.adopted(name, out, [out / name, *out.glob("configs/*.yaml")]) if is_ours else None
+    config = Path(name).parent.name
+    return adoption.adopted(name, out, adoption.no_newer_than((out / "work" / config).glob("*.json"), [out / name]))

@@ -25,8 +25,8 @@ class TrainingJob:
         data: The labelled scans.
         atlas: How the atlas is made.
         out: The atlas file to write. Logs, checkpoints and cached work go into a folder of its name plus ``.run``.
-        resume: Whether to go on from that folder's last checkpoint, with the settings that it holds.
-        overwrite: Whether an existing atlas may be replaced.
+        resume: Whether to go on from that folder's last checkpoint, which must be of the same data and settings.
+        overwrite: Whether an existing atlas may be replaced, and a checkpoint of another job passed over.
         trainer: Arguments of Lightning's ``Trainer``.
     """
 

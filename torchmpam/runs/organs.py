@@ -13,12 +13,17 @@ from torchmpam.geometry.volume import Volume
 from torchmpam.runs import default_device
 
 
-def load_atlases(path: Path) -> dict[str, Atlas]:
-    """One atlas file, or all those in a folder, by their files' names, on a GPU if there is one."""
+def atlas_files(path: Path) -> list[Path]:
+    """One atlas file, or all those in a folder."""
     paths = sorted(each for each in path.glob("[!.]*.mpam") if each.is_file()) if path.is_dir() else [path]
     if not paths:
-        raise InputError(f"{path}: holds no .mpam file; give the atlas first, and then the scans")
-    atlases = {each.stem: Atlas.load(each).to(default_device()) for each in paths}
+        raise InputError(f"{path}: holds no .mpam file; give an atlas, or a folder of them, first")
+    return paths
+
+
+def load_atlases(path: Path) -> dict[str, Atlas]:
+    """Those of :func:`atlas_files`, by their files' names, on a GPU if there is one."""
+    atlases = {each.stem: Atlas.load(each).to(default_device()) for each in atlas_files(path)}
     if len({atlas.channels for atlas in atlases.values()}) > 1:
         raise InputError(f"{path}: its atlases need different numbers of channels; use them one at a time")
     return atlases

@@ -12,6 +12,7 @@ from torchmpam.atlas import Segmentation
 from torchmpam.geometry.volume import Volume
 from torchmpam.io.files import write_text
 from torchmpam.runs import pictures
+from torchmpam.runs.pictures import Picture
 
 # The uncertainty that is painted red, in organ radii.
 _RED = 0.12
@@ -24,7 +25,7 @@ class CaseCard:
     name: str
     record: dict[str, Any]
     """Its entry in ``results.json``."""
-    pictures: Sequence[pictures.Picture] = ()
+    pictures: Sequence[Picture] = ()
     red_mm: float | None = None
 
     @classmethod

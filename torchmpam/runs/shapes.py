@@ -3,30 +3,36 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from torchmpam.errors import InputError
+from torchmpam.geometry.completion import completed
 from torchmpam.geometry.meshing import mask_to_surface, resolved_vertices
 from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import Surface, unbatched
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import world_grid
 from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.io import Organ, read_mask, read_surface, surfaces, write_surface
+from torchmpam.io import read_surface, surfaces, write_surface
 from torchmpam.io.checks import check_label
-from torchmpam.io.datasets import declared_in
-from torchmpam.io.files import check_outputs, for_all, naming, replacing
-from torchmpam.io.folders import find_cases
-from torchmpam.io.tables import write_table
+from torchmpam.io.files import for_all, naming, replacing
+from torchmpam.io.folders import find_masks
+from torchmpam.io.labels import read_label
+from torchmpam.io.masks import organ_in
+from torchmpam.io.tables import read_table, write_table
+from torchmpam.io.volumes import Source, stored_in
 from torchmpam.priors import ShapeConfig, ShapeModel
 from torchmpam.priors.shape.quality import Curves, shape_curves
 from torchmpam.progress import ForEach, silently
 from torchmpam.registration import ReferenceConfig
-from torchmpam.runs import default_device
+from torchmpam.runs import adoption, default_device
+from torchmpam.runs.folder import Entry, OutputFolder
 
+_ENTRY = "shapes"
 _OUTPUTS = ("model.ssm", "points.csv", "coefficients.csv", "curves.csv", "curves.png")
 _MESH_CELL = 0.02  # A mesh is cleaned by way of a mask with voxels of this many organ radii.
 
@@ -50,15 +56,14 @@ class ShapesJob:
 @full_precision()
 def learn_shape_model(job: ShapesJob, for_each: ForEach = silently) -> ShapeModel:
     """Learn the model, and write it with its tables and each case's corresponding mesh."""
-    paths = {name: files[0] for name, files in find_cases(job.shapes, meshes=True).items()}
+    paths = find_masks(job.shapes)
     flipped = {name: bool(job.mirror and fnmatchcase(name.casefold(), job.mirror.casefold())) for name in paths}
     if job.mirror and not any(flipped.values()):
         raise InputError(
             f"no case name matches {job.mirror!r}; give a pattern such as '*_R', without the file's suffix"
         )
-    model_path, points, coefficients, curves, plot = outputs = [job.out / name for name in _OUTPUTS]
-    meshes = {name: job.out / "meshes" / f"{name}.ply" for name in paths}
-    check_outputs([*outputs, *meshes.values()], paths.values(), job.overwrite)
+    folder, files = OutputFolder(job.out, partial(_adopted, job.out)), [*_OUTPUTS, *map(_mesh_file, paths)]
+    folder.check({_ENTRY: files}, job.overwrite, [file for path in paths.values() for file in stored_in(path)])
 
     def prepare(name: str) -> Surface:
         surface = _read_shape(paths[name], job).to(default_device())
@@ -66,11 +71,34 @@ def learn_shape_model(job: ShapesJob, for_each: ForEach = silently) -> ShapeMode
 
     shapes = for_all(prepare, list(paths), for_each, "Meshing")
     model, registered = ShapeModel.from_surfaces(shapes, job.reference, job.shape, for_each)
+    with folder.replacing(Entry(_ENTRY), job.overwrite) as stage:
+        _write(stage, model, registered, flipped)
+    return model
+
+
+def _mesh_file(name: str) -> str:
+    return f"meshes/{name}.ply"
+
+
+def _adopted(out: Path, name: str) -> Entry | None:
+    """Version 0.5.0 wrote the meshes first, and then the other files in their order."""
+    outputs = [out / file for file in _OUTPUTS]
+    if not (outputs[0].exists() and outputs[2].exists()):
+        return None
+    meshes = [out / _mesh_file(row["case"][0]) for _, row in read_table(outputs[2], ["case"])]
+    last = outputs[-1] if outputs[-1].exists() else outputs[2]
+    return adoption.adopted(
+        name, out, adoption.no_newer_than([last], outputs) + adoption.no_newer_than(outputs[:1], meshes)
+    )
+
+
+def _write(out: Path, model: ShapeModel, registered: Surface, flipped: Mapping[str, bool]) -> None:
+    model_path, points, coefficients, curves, plot = (out / name for name in _OUTPUTS)
     poses, weights = model.encode(registered)
     aligned, own = transform_points(poses.inverse(), registered.vertices), {}
-    for name, surface in zip(paths, unbatched(registered), strict=True):
+    for name, surface in zip(flipped, unbatched(registered), strict=True):
         own[name] = surface.mirrored() if flipped[name] else surface
-        write_surface(own[name], meshes[name])
+        write_surface(own[name], out / _mesh_file(name))
     model.save(model_path)
     write_table(points, _point_rows(own, aligned))
     modes = [f"mode_{n}" for n in range(1, len(model.modes) + 1)]
@@ -80,24 +108,20 @@ def learn_shape_model(job: ShapesJob, for_each: ForEach = silently) -> ShapeMode
     write_table(
         coefficients, [("case", "mirrored", "volume_ml", *modes), *((*case, ml, *w) for case, ml, w in columns)]
     )
-    if len(shapes) > 2 and modes:
+    if len(flipped) > 2 and modes:
         _write_curves(shape_curves(aligned, len(modes), torch.Generator().manual_seed(0)), curves, plot)
-    else:
-        for stale in (curves, plot):
-            stale.unlink(missing_ok=True)
-    return model
 
 
-def _read_shape(path: Path, job: ShapesJob) -> Surface:
+def _read_shape(path: Source, job: ShapesJob) -> Surface:
     with naming(path):
-        if path.suffix.lower() in surfaces.SUFFIXES:
+        if Path(path).suffix.lower() in surfaces.SUFFIXES:
             surface = read_surface(path)
-            if not surface.topology.is_closed or not surface.radius() > float(surface.area()) ** 0.5 / 30:
+            if not surface.topology.is_watertight or not surface.radius() > float(surface.area()) ** 0.5 / 30:
                 raise InputError("is no closed mesh of a solid; close its holes, or give a mask")
             mask = surface_to_mask(surface, world_grid(surface.vertices, _MESH_CELL * float(surface.radius())))
         else:
-            organ = Organ(job.labels, declared_in(path.absolute().parent.parent).names)
-            mask = read_mask(path, organ, orientation=job.orientation)
+            mask, ignored = read_label(path, organ_in(path, job.labels), None, job.orientation)
+            mask = completed(mask, ignored) if ignored else mask
         check_label(mask, path.name)
         return mask_to_surface(mask, resolved_vertices(mask, job.reference.vertices))
 

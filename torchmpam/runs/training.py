@@ -2,46 +2,52 @@
 
 import logging
 import re
-import shutil
-import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint
-from pytorch_lightning.loggers import CSVLogger
+import torch
+from pytorch_lightning import Trainer
 
 from torchmpam.atlas import Atlas
 from torchmpam.errors import InputError
 from torchmpam.io.files import check_outputs
-from torchmpam.progress import ForEach, progress_bar, silently
-from torchmpam.runs import default_device
+from torchmpam.progress import ForEach, silently
 from torchmpam.runs.jobs import TrainingJob
-from torchmpam.training import AtlasModule, ScanDataModule
+from torchmpam.runs.launching import CHECKPOINT, trainer_for
+from torchmpam.training import AtlasConfig, AtlasModule, ScanDataModule
+from torchmpam.training.data import STEPS_AN_EPOCH
+
+logger = logging.getLogger(__name__)
 
 
 def train(job: TrainingJob, for_each: ForEach = silently) -> Atlas:
     """Build and tune an atlas, and write it to ``job.out``. Under DDP, every rank calls this."""
-    out, folder = Path(job.out), Path(f"{job.out}.run")
+    out, folder = Path(job.out), _run_folder(job)
     data = ScanDataModule(job.data)
-    check_outputs([out], [path for case in data.cases for path in (*case.images, case.label)], job.overwrite)
-    is_new = not folder.exists()
-    try:
-        module = fit(job, data, folder, folder / "cache", for_each)
-    except InputError:
-        if is_new:
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
-    if module.trainer.is_global_zero:
-        module.atlas.save(out)
+    check_outputs([out], data.files, job.overwrite or job.resume)
+    with trainer_for(job.trainer, folder, for_each is not silently) as trainer:
+        module = _module(job, data, folder, folder / "cache", for_each)
+        if _is_finished(module, trainer) and _holds(out, module.atlas):
+            logger.warning("%s: this training is finished already", out)
+            return module.atlas
+        check_outputs([out], [], job.overwrite)
+        _fit(module, data, trainer, folder)
+        if trainer.is_global_zero:
+            module.atlas.save(out)
     return module.atlas
+
+
+def fit(job: TrainingJob, data: ScanDataModule, folder: Path, cache: Path, for_each: ForEach) -> AtlasModule:
+    """Run Lightning, with logs and checkpoints in ``folder``."""
+    with trainer_for(job.trainer, folder, for_each is not silently) as trainer:
+        _fit(module := _module(job, data, folder, cache, for_each), data, trainer, folder)
+    return module
 
 
 def one_job_a_label(job: TrainingJob) -> list[TrainingJob]:
     """A job for each of the labels, or else each that the data set names, with ``job.out`` as their folder."""
     data = ScanDataModule(job.data)
-    labels = job.data.labels or [name for name, values in data.dataset.names.items() if 0 not in values]
+    labels = job.data.labels or list(data.organ.declared)
     if not labels:
         raise InputError(f"{job.data.dataset}: names no labels; give each with --label")
     names = [re.sub(r"\W+", "-", replace(data.organ, labels=[label]).identity()[0]).strip("-") for label in labels]
@@ -50,54 +56,56 @@ def one_job_a_label(job: TrainingJob) -> list[TrainingJob]:
         for label, name in zip(labels, names, strict=True)
     ]
     check_outputs([Path(each.out) for each in jobs], [], job.overwrite or job.resume)
-    return [each for each in jobs if job.overwrite or not Path(each.out).exists()]
+    return [
+        each
+        for each in jobs
+        if job.overwrite or not Path(each.out).exists() or (_run_folder(each) / CHECKPOINT).exists()
+    ]
 
 
-def fit(job: TrainingJob, data: ScanDataModule, folder: Path, cache: Path, for_each: ForEach) -> AtlasModule:
-    """Run Lightning, with logs and checkpoints in ``folder``."""
-    last = folder / "last.ckpt"
-    checkpoint = last if job.resume and last.exists() else None
-    module = AtlasModule.resumed(last, cache, for_each) if checkpoint else AtlasModule(job.atlas, cache, for_each)
-    if module.config != job.atlas:
-        logging.getLogger(__name__).warning("%s: resuming with this checkpoint's settings, not those given", last)
-    options: dict[str, Any] = {
-        "accelerator": default_device(),
-        "devices": "auto" if "strategy" in job.trainer else 1,
-        "logger": CSVLogger(folder, name="logs"),
-        "max_epochs": -1,
-        "enable_model_summary": False,
-        **job.trainer,
-    }
-    given = options.pop("callbacks", None) or []
-    callbacks = list(given) if isinstance(given, list) else [given]
-    if options.get("enable_checkpointing", True):
-        callbacks.append(ModelCheckpoint(folder, filename=last.stem, enable_version_counter=False))
-    if options.pop("enable_progress_bar", for_each is not silently):
-        callbacks.append(_TuningProgress())
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec)")
-        trainer = Trainer(callbacks=callbacks, enable_progress_bar=False, **options)
+def _run_folder(job: TrainingJob) -> Path:
+    return Path(f"{job.out}.run")
+
+
+def _module(job: TrainingJob, data: ScanDataModule, folder: Path, cache: Path, for_each: ForEach) -> AtlasModule:
+    """The checkpoint's module, if the job is to resume and the checkpoint is of this job; or else a new one."""
+    if job.resume and (last := folder / CHECKPOINT).exists():
+        module = AtlasModule.resumed(last, cache, for_each)
+        others = []
+        # A checkpoint of version 0.5.0 has only a rough fingerprint, which a small correction does not change.
+        if module.data_fingerprint != data.fingerprint and (module.data_fingerprint or job.overwrite):
+            others.append("scans or labels")
+        if module.config != job.atlas and (job.atlas != AtlasConfig() or job.overwrite):
+            others.append("settings")
+        if not others:
+            if module.config != job.atlas:
+                logger.warning("%s: resuming with this checkpoint's settings, as none are given", last)
+            return module
+        cause = f"{last}: is of other {' and other '.join(others)}"
+        if not job.overwrite:
+            raise InputError(f"{cause}; give those, or add --overwrite to train afresh")
+        logger.warning("%s, so training begins afresh", cause)
+    return AtlasModule(job.atlas, cache, for_each)
+
+
+def _fit(module: AtlasModule, data: ScanDataModule, trainer: Trainer, folder: Path) -> None:
+    if not _is_finished(module, trainer):
+        checkpoint = folder / CHECKPOINT if module.stored_steps else None
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
-    return module
 
 
-class _TuningProgress(Callback):
-    """One bar for the whole of tuning, where Lightning's own would draw one for each short epoch."""
+def _is_finished(module: AtlasModule, trainer: Trainer) -> bool:
+    limits = [trainer.max_steps if trainer.max_steps > 0 else module.config.tuning.steps]
+    if trainer.max_epochs and trainer.max_epochs > 0:
+        limits.append(trainer.max_epochs * STEPS_AN_EPOCH)
+    return module.stored_steps >= min(limits)
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        assert isinstance(module, AtlasModule)
-        self.bar = progress_bar(shown=trainer.is_global_zero)
-        self.task = self.bar.add_task("Tuning", total=module.total_steps, completed=trainer.global_step)
-        self.bar.start()
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.bar.advance(self.task)
-
-    def on_train_end(self, *_: Any) -> None:
-        self.bar.stop()
-
-    def on_exception(self, *_: Any) -> None:
-        if hasattr(self, "bar"):
-            self.bar.stop()
+def _holds(path: Path, atlas: Atlas) -> bool:
+    if not path.exists():
+        return False
+    try:
+        stored, own = Atlas.load(path).state_dict(), atlas.state_dict()
+    except InputError:
+        return False
+    return stored.keys() == own.keys() and all(torch.equal(stored[name], own[name]) for name in own)

@@ -31,6 +31,8 @@ class Segmentation:
     """Whether the organ reaches out of the scan, where the shape prior alone completes the surface."""
     uncertainty: Tensor | None = None
     """``(V,)`` how far the boundary may be from each vertex, in mm."""
+    reason: str | None = None
+    """Why the organ was not looked for, if it was not."""
 
     @classmethod
     def of(cls, fit: Fit, scan: Volume, is_there: bool = False) -> Segmentation:
@@ -43,9 +45,10 @@ class Segmentation:
         return cls(fit.surface, mask, confidence, status, truncated, fit.uncertainty)
 
     @classmethod
-    def nothing(cls, scan: Volume, confidence: float) -> Segmentation:
+    def nothing(cls, scan: Volume, confidence: float, reason: str | None = None) -> Segmentation:
         """The result for a scan in which the organ was not found."""
-        return cls(None, scan.with_data(torch.zeros_like(scan.channels[0], dtype=torch.bool)), confidence, "not_found")
+        empty = scan.with_data(torch.zeros_like(scan.channels[0], dtype=torch.bool))
+        return cls(None, empty, confidence, "not_found", reason=reason)
 
     @property
     def volume_ml(self) -> float:

@@ -71,9 +71,9 @@ class Builder:
         reference = reference.to(self.cache.device)
 
         def prepare(pair: tuple[Case, Tensor]) -> TuningCase:
-            image, mask = (volume.to(self.cache.device) for volume in self.data.read(pair[0]))
+            image, label = self.data.read_whole(pair[0], self.cache.device)
             scan, surface = Scan(image, sampling.normalisation), reference.with_vertices(pair[1])
-            return TuningCase.prepare(scan, mask, surface, reference, sampling, context).to("cpu")
+            return TuningCase.prepare(scan, label, surface, reference, sampling, context).to("cpu")
 
         pairs = list(zip(self.data.cases, registered.to(self.cache.device), strict=True))
         return [case.to(self.cache.device) for case in self.for_each(prepare, pairs, "Preparing scans")]
@@ -82,9 +82,9 @@ class Builder:
         by_scan = self.data.check(self.for_each)
 
         def survey(case: Case) -> Survey:
-            image, mask = (volume.to(self.cache.device) for volume in self.data.read(case))
+            image, label = self.data.read_whole(case, self.cache.device)
             with naming(case.images[0]):
-                return survey_case(image, mask, by_scan, self.config, self.cache).to("cpu")
+                return survey_case(image, label, by_scan, self.config, self.cache).to("cpu")
 
         surveys = for_all(survey, self.data.cases, self.for_each, "Meshing and clustering")
         point_out_odd_cases(surveys, [case.name for case in self.data.cases])

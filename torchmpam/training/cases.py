@@ -9,6 +9,7 @@ from torchmpam.geometry.resampling import downsample
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import fit_transform
 from torchmpam.geometry.volume import Volume
+from torchmpam.io.labels import Label
 from torchmpam.priors import ContextModel, Scan
 from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.priors.appearance.rays import organ_intensity
@@ -24,6 +25,8 @@ class TuningCase:
     """The context model's pyramid of the whole scan, finest first."""
     mask: Volume
     """The label around the organ, as floats. Beyond the scan it repeats, so that a cut face is not a boundary."""
+    ignored: Volume | None
+    """Likewise what was not drawn, if anything. There the mask is a guess, and teaches nothing."""
     apart: Volume
     """Coarse; 0 in and on the organ, and 1 from a little way outside it."""
     surface: Surface
@@ -39,16 +42,21 @@ class TuningCase:
 
     @classmethod
     def prepare(
-        cls, scan: Scan, mask: Volume, surface: Surface, reference: Surface, sampling: Sampling, context: ContextModel
+        cls, scan: Scan, label: Label, surface: Surface, reference: Surface, sampling: Sampling, context: ContextModel
     ) -> TuningCase:
         levels, context_levels = sampling.pyramid(scan, surface), scan.pyramid(context.spacings)
         extent = torch.tensor([*(size - 1 for size in context_levels[0].shape), 1])
-        label = mask.around(surface.vertices, float(surface.radius()) / 5 + float(mask.spacing.max()))
+        mask, margin = label.mask, float(surface.radius()) / 5 + float(label.mask.spacing.max())
+
+        def near(volume: Volume) -> Volume:
+            return downsample(volume.around(surface.vertices, margin), 0.7 * sampling.steps[-1])
+
         blurred = downsample(mask.around(surface.vertices, float(surface.radius()) / 2), 0.15 * float(surface.radius()))
         return cls(
             boundary_levels=levels,
             context_levels=context_levels,
-            mask=downsample(label, 0.7 * sampling.steps[-1]),
+            mask=near(mask),
+            ignored=label.ignored and near(label.ignored),
             apart=blurred.with_data((1 - 3 * blurred.data).clamp_min(0)),
             surface=surface,
             normals=surface.normals(),
@@ -62,13 +70,19 @@ class TuningCase:
         """The organ's, in mm."""
         return 1 / self.to_reference[:3, :3].norm(dim=0).mean()
 
+    def known(self, points: Tensor) -> Tensor:
+        """``(...,)`` from 0 to 1: how far the label at ``(..., 3)`` points was drawn."""
+        return torch.ones_like(points[..., 0]) if self.ignored is None else 1 - self.ignored.sample(points)
+
     @property
     def fingerprint(self) -> float:
-        """A number that all but surely differs for another scan or label."""
+        """A number that differs for other features or a clearly different label."""
         return float(self.mask.data.sum() * self.boundary_levels[0].data.square().mean())
 
     def to(self, device: torch.device | str) -> TuningCase:
-        def moved(part: list[Volume] | Volume | Surface | Tensor) -> object:
+        def moved(part: list[Volume] | Volume | Surface | Tensor | None) -> object:
+            if part is None:
+                return None
             return [level.to(device) for level in part] if isinstance(part, list) else part.to(device)
 
         return TuningCase(*map(moved, vars(self).values()))  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -29,6 +29,15 @@ from torchmpam.training.objectives import boundary_loss, context_loss
 
 _WARM_UP = 0.05
 _GRADIENT_LIMIT = 5.0
+_OTHER_DATA = "the checkpoint is of other scans or labels; give those, or train without resuming"
+
+
+def check_precision(trainer: Trainer) -> None:
+    """Mixed precision is suspended where it would do harm, but these settings would convert the atlas itself."""
+    if str(trainer.precision) not in ("32-true", "16-mixed", "bf16-mixed"):
+        raise InputError(
+            f"trainer.precision cannot be {trainer.precision}, as tuning is always in float32; leave it out"
+        )
 
 
 class AtlasModule(LightningModule):
@@ -51,6 +60,9 @@ class AtlasModule(LightningModule):
         self.config, self.cache, self.for_each = config or AtlasConfig(), Path(cache) if cache else None, for_each
         self.cases: list[TuningCase] = []
         self.fingerprints: list[float] | None = None
+        self.data_fingerprint: str | None = None
+        self.stored_steps = 0
+        """How many steps its checkpoint had taken, if it is from one."""
 
     @classmethod
     def resumed(cls, path: AnyPath, cache: AnyPath | None = None, for_each: ForEach = silently) -> AtlasModule:
@@ -63,7 +75,9 @@ class AtlasModule(LightningModule):
         return max(self.config.tuning.steps, self.trainer.max_steps)
 
     def setup(self, stage: str) -> None:
+        check_precision(self.trainer)
         data = self.trainer.datamodule  # type: ignore[attr-defined]
+        self._check_data(data.fingerprint)
         builder = Builder(data, self.config, Cache(self.cache, self.trainer.strategy.root_device), self._shared)
         if self.fingerprints is None:
             self.atlas, self.cases = builder.build()
@@ -75,7 +89,7 @@ class AtlasModule(LightningModule):
             self.cases = builder.tuning_cases(reference, sampling, self.atlas.context, self.registered)
         now = [case.fingerprint for case in self.cases]
         if not now or not torch.allclose(torch.tensor(now), torch.tensor(self.fingerprints), rtol=1e-4):
-            raise InputError("the checkpoint is of other scans or labels; give those, or train without resuming")
+            raise InputError(_OTHER_DATA)
 
     def training_step(self, batch: int, index: int) -> Tensor:
         tuning, atlas = self.config.tuning, self.atlas
@@ -130,14 +144,23 @@ class AtlasModule(LightningModule):
             "atlas": self.atlas.description(),
             "config": msgspec.to_builtins(self.config),
             "fingerprints": self.fingerprints,
+            "data": self.data_fingerprint,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state, stored = checkpoint["state_dict"], checkpoint["torchmpam"]
+        self._check_data(stored.get("data"))
+        self.stored_steps = checkpoint["global_step"]
         tensors = {name.removeprefix("atlas."): tensor for name, tensor in state.items() if name != "registered"}
         self.atlas = Atlas.restore(tensors, stored["atlas"])
         self.config, self.fingerprints = msgspec.convert(stored["config"], AtlasConfig), stored["fingerprints"]
         self.register_buffer("registered", state["registered"])
+
+    def _check_data(self, fingerprint: str | None) -> None:
+        """Lightning may give the checkpoint before the data or after them. The two must agree."""
+        if fingerprint and self.data_fingerprint not in (None, fingerprint):
+            raise InputError(_OTHER_DATA)
+        self.data_fingerprint = fingerprint or self.data_fingerprint
 
     def _shared[Item, Result](
         self, work: Callable[[Item], Result], items: Sequence[Item], description: str

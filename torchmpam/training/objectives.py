@@ -41,7 +41,10 @@ def boundary_loss(
         places = cast_rays(points, directions, step, layout.reach, layout)
         values = case.boundary_levels[scale].sample(places)
         rays.append(with_lesions(values, places, vertex, case, step, config.lesions, draws))
-        truth.append(mask_endings(case.mask, points - margin * normals, directions, step, layout.reach))
+        endings = mask_endings(case.mask, points - margin * normals, directions, step, layout.reach)
+        truth.append(
+            endings if case.ignored is None else endings * _drawn(case, points, directions, step, layout.reach)
+        )
         vertices.append(vertex)
         organs.append(case.organ[vertex])
     values, organ = wash_out(torch.cat(rays), torch.cat(organs)[:, None, None], config, draws)
@@ -52,11 +55,19 @@ def boundary_loss(
     return -(torch.cat(truth) * predicted).sum(-1).mean()
 
 
+def _drawn(case: TuningCase, points: Tensor, directions: Tensor, step: float, reach: int) -> Tensor:
+    """``(N, 2 reach + 3)`` how far the label was drawn on both sides of each offset, and for the two ends all along."""
+    edges = (torch.arange(2 * reach + 2, device=points.device) - reach - 0.5) * step
+    known = case.known(points[:, None] + edges[:, None] * directions[:, None])
+    throughout = known.mean(1, keepdim=True)
+    return torch.cat([throughout, known[:, 1:] * known[:, :-1], throughout], 1)
+
+
 def context_loss(
     context: ContextModel, cases: Sequence[TuningCase], count: int, config: AugmentationConfig, draws: Draws
 ) -> Tensor:
     """The negative log-likelihood of the whereabouts of ``count`` points a case, in randomly warped and cut scans."""
-    readings, positions, inside = [], [], []
+    readings, positions, inside, known = [], [], [], []
     for case in cases:
         points = _context_points(context, case, count, draws)
         warps = torch.eye(3, device=draws.device) * (config.stretch * draws.normal(count, 1, 1)).exp()
@@ -71,6 +82,7 @@ def context_loss(
         readings.append(torch.cat([level.sample(at) for level, at in zip(case.context_levels, places, strict=True)], 1))
         positions.append(transform_points(case.to_reference, points))
         inside.append(case.mask.sample(points, padding="zeros"))
+        known.append(case.known(points))
     position = torch.cat(positions)
     organs = torch.cat([case.organ.mean(0).expand(count, 1, -1) for case in cases])
     values, _ = wash_out(torch.cat(readings), organs, config, draws)
@@ -81,7 +93,7 @@ def context_loss(
     return (
         (near * misplaced).mean()
         + F.binary_cross_entropy_with_logits(said.near, near)
-        + 3 * F.binary_cross_entropy_with_logits(said.inside, torch.cat(inside))
+        + 3 * F.binary_cross_entropy_with_logits(said.inside, torch.cat(inside), torch.cat(known))
     )
 
 

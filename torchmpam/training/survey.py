@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from statistics import median
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchmpam.geometry.meshing import mask_to_surface, resolved_vertices
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Volume
+from torchmpam.io.labels import Label
 from torchmpam.priors.intensity import Normalisation, Scan
 from torchmpam.training.appearance import cluster_case
 from torchmpam.training.cache import Cache
@@ -35,15 +37,15 @@ class Survey:
     voxel: float
     """The scan's finest spacing, in mm."""
     is_cut: bool
-    """Whether the edge of the scan cuts the organ."""
+    """Whether the edge of the scan, or of what was drawn, cuts the organ."""
 
     def to(self, device: torch.device | str) -> Survey:
         return replace(self, surface=self.surface.to(device), posteriors=self.posteriors.to(device))
 
 
-def survey_case(image: Volume, mask: Volume, by_scan: bool, config: AtlasConfig, cache: Cache) -> Survey:
+def survey_case(image: Volume, label: Label, by_scan: bool, config: AtlasConfig, cache: Cache) -> Survey:
     """Mesh a case's label, and cluster the profiles across that mesh."""
-    organ = mask.trimmed()
+    organ = label.mask.trimmed()
     surface = cache(mask_to_surface, organ, resolved_vertices(organ, config.reference.vertices))
     normalisation, voxel = Normalisation.of_case(image, surface, by_scan), float(image.spacing.min())
     steps, rays = config.appearance.steps(float(surface.radius()), voxel), config.appearance.rays
@@ -53,12 +55,17 @@ def survey_case(image: Volume, mask: Volume, by_scan: bool, config: AtlasConfig,
     posteriors = (
         cache(cluster_case, level, surface, step, rays, config.clustering) if is_clustered else surface.vertices[:, :0]
     )
-    return Survey(surface, posteriors, normalisation, voxel, _cut_area(mask) > _CUT_SHARE * float(surface.area()))
+    return Survey(surface, posteriors, normalisation, voxel, _cut_area(label) > _CUT_SHARE * float(surface.area()))
 
 
-def _cut_area(mask: Volume) -> float:
-    """The mm² of the scan's six faces that the label covers."""
+def _cut_area(label: Label) -> float:
+    """The mm² in which the label meets the scan's six faces, or a stretch that was not drawn."""
+    mask, ignored = label
     counts = [int(mask.data.select(axis, 0).sum() + mask.data.select(axis, -1).sum()) for axis in range(3)]
+    if ignored is not None:
+        drawn, beyond = mask.data & ~ignored.data, ignored.data & ~mask.data
+        for axis, step in product(range(3), (-1, 1)):
+            counts[axis] += int((drawn & beyond.roll(step, axis) & beyond.roll(2 * step, axis)).sum())
     return float((torch.tensor(counts) * mask.voxel_volume / mask.spacing).sum())
 
 
