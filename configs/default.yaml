@@ -6,6 +6,7 @@ data:
   cases: null
   modality: null
   orientation: null
+  separate: false
 atlas:
   seed: 0
   reference:
@@ -47,6 +48,7 @@ atlas:
     least_modes: 3
     most_modes: 10
     ridge: 0.001
+  clustered_cases: 8
   appearance:
     kind: tuned
     scales: 3
@@ -66,17 +68,26 @@ atlas:
     harmonics: 36
     measure: diagonal
     variance_kept: 1.0
+  arrangement:
+    strain: 0.08
+    drift: 0.08
+    drift_width: 0.6
+    shift: 0.2
+    growth: 0.12
+    distortion: 0.08
   context:
-    cell: 0.08
-    levels: 3
+    cell: 0.045
+    levels: 6
     probes: 64
-    hidden: 192
+    spread: 1.8
+    hidden: 256
     standardised: true
+    likeness: true
   tuning:
-    steps: 1200
+    steps: null
     cases: 4
     rays: 80
-    points: 96
+    points: 192
     appearance_rate: 0.04
     context_rate: 0.004
     context_decay: 0.1
@@ -92,12 +103,34 @@ atlas:
       washout: 0.25
       lesions: 0.12
       noise: 0.06
+      tone: 0.25
+      shading: 0.35
+      severity: 2.5
+      mixing: 0.7
+      upset: 0.06
   segmentation:
-    convincing: 0.7
-    nearby: 3
-    elsewhere: 2
+    localisation:
+      any_orientation: true
+      turned_share: 0.6
+      turned_cost: 2.0
+      candidates: 10
+      rivals: 3
+      rival_share: 0.3
+      vote_width: 0.3
+      least_error: 0.08
+      sizes: [0.83, 1.0, 1.2]
+      most_stretch: 1.1
+    placement:
+      weight: 40.0
+      votes: 3.0
+      unseen: 0.3
+      widths: [0.4, 0.2]
+      steps: 20
+      rate: 0.25
+      shifts: [1.0]
+      sizes: [0.8, 1.25]
     evolution:
-      generations: 5
+      generations: 0
       population: 32
       vertices: 128
       modes: 5
@@ -107,12 +140,31 @@ atlas:
       deformation: 0.5
       cooling: 0.85
     stages:
-    - {scale: 0, steps: 6, first_width: 4.0, last_width: 1.5, vertices: 600, moves: model, reach: null}
-    - {scale: 1, steps: 6, first_width: 3.0, last_width: 1.2, vertices: 1200, moves: model, reach: null}
-    - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.2, vertices: 1500, moves: model, reach: null}
+    - {scale: 0, steps: 3, first_width: 3.0, last_width: 1.5, vertices: 300, moves: model, reach: null}
+    - {scale: 1, steps: 3, first_width: 2.5, last_width: 1.2, vertices: 600, moves: model, reach: null}
+    - {scale: 2, steps: 1, first_width: 2.0, last_width: null, vertices: 900, moves: model, reach: null}
     - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.5, vertices: null, moves: free, reach: null}
-    - {scale: 2, steps: 1, first_width: 1.5, last_width: null, vertices: null, moves: free, reach: 4}
     - {scale: 2, steps: 1, first_width: 1.0, last_width: null, vertices: null, moves: free, reach: 3}
+    region:
+      weight: 0.25
+      profiles: 1.0
+      doubt: 0.003
+      surest: 4.0
+      cell: 0.07
+      points: 24000
+      first_points: 30000
+      guidance: 0.5
+      guidance_width: 0.35
+      lift: 2.0
+      least_volume: 0.9
+      most_lift: 2.0
+    contact:
+      weight: 0.3
+      depth: 0.4
+      gap: 0.08
+      least_region: 0.3
+      thinnest: 3.0
+      firmness: 1.0
     spring: 0.005
     tension: 0.2
     forces:
@@ -120,5 +172,8 @@ atlas:
       external: 0.1
       rigidity: 10
       model_points: 1000
-    larger: 3
+    confidence:
+      odds: 4.0
+      weights: [5.0, 1.0, 4.0, 2.0]
+      least_presence: 0.1
 out: atlas.mpam

@@ -10,9 +10,10 @@ from torchmpam.geometry import mask_to_surface, remesh
 from torchmpam.geometry.volume import world_grid
 from torchmpam.priors import ContextConfig, ContextModel, Normalisation, Scan
 from torchmpam.priors.appearance.evidence import Evidence
+from torchmpam.priors.appearance.examples import transfer_posteriors
 from torchmpam.priors.appearance.modes import ProfileModes
 from torchmpam.priors.appearance.rays import organ_intensity
-from torchmpam.training.appearance import transfer_posteriors
+from torchmpam.priors.context import Reading
 
 
 def test_scores_are_a_mixture_of_gaussians_and_are_differentiable():
@@ -89,10 +90,13 @@ def test_energy_is_differentiable_in_the_vertices_and_the_voxels(atlas_path, uns
 
 
 def test_the_context_model_ignores_each_levels_brightness_and_contrast():
-    context, readings = ContextModel(ContextConfig(levels=2, probes=16), (2.0, 4.0), 2), 30 * torch.randn(5, 2, 16, 2)
+    reading = Reading(
+        ContextConfig(levels=2, probes=16, likeness=False), Normalisation(True, (0, 0), (1, 1)), (2.0, 4.0)
+    )
+    context, readings = ContextModel(reading).double(), 30 * torch.randn(5, 2, 16, 2).double()
     changed = readings * (1 + torch.rand(5, 2, 1, 2)) + 30 * torch.randn(5, 2, 1, 2)
-    assert_close(context(changed.flatten(1, 2)), context(readings.flatten(1, 2)), atol=1e-4, rtol=0)
-    assert (context(readings.flip(2).flatten(1, 2)).position - context(readings.flatten(1, 2)).position).norm() > 0.01
+    assert_close(context(changed), context(readings), atol=1e-4, rtol=0)
+    assert (context(readings.flip(2)).position - context(readings).position).norm() > 0.01
 
 
 def test_the_organs_intensity_follows_shading_but_not_a_lesion():
@@ -101,7 +105,10 @@ def test_the_organs_intensity_follows_shading_but_not_a_lesion():
     points = grid.points()
     lesion = (points - torch.tensor([0.0, 46, 0])).norm(dim=-1) < 16
     level = grid.with_data((points[..., 0] / 200 - 2 * lesion)[None])
-    assert_close(organ_intensity(level, surface, True)[:, 0], surface.vertices[:, 0] / 200, atol=0.2, rtol=0)
+    # At its tips a smoother sees only one side of the ramp, so it is held to the rest, the lesion's patch included.
+    errors = organ_intensity(level, surface, True)[:, 0] - surface.vertices[:, 0] / 200
+    assert errors[surface.vertices[:, 0].abs() < 70].abs().max() < 0.15
+    assert errors.abs().max() < 0.2
     assert_close(organ_intensity(level, surface, False), torch.zeros(len(surface.vertices), 1), atol=0.03, rtol=0)
 
 

@@ -1,7 +1,5 @@
 import json
 from copy import deepcopy
-from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,12 +13,9 @@ from torch.testing import assert_close
 from torchmpam import Atlas, InputError, Volume
 from torchmpam.geometry import remesh
 from torchmpam.geometry.intersections import crossing_faces
-from torchmpam.io.tensors import FORMAT_VERSION
 from torchmpam.priors import EnergyTerm
 from torchmpam.runs.synthetic import synthetic_case
 from torchmpam.segmentation import EvolutionConfig, evolve
-from torchmpam.segmentation.signs import RAW_CONTEXT_SHARE, Signs
-from torchmpam.training import AtlasModule
 
 
 def test_an_unseen_organ_is_found_as_a_sound_mesh(atlas, unseen, result):
@@ -49,8 +44,9 @@ def test_axis_order_and_origin_change_nothing(atlas, unseen, result, order, flip
     assert dice(atlas.segment(moved).mask, reordered(result.mask, order, flips)) > 0.995
 
 
-def test_a_tilted_patient_is_found(atlas, unseen):
-    tilted = Volume(unseen[0].data, pose((0.0, 0.35, 0.0), dtype=torch.float64) @ unseen[0].affine)
+@pytest.mark.parametrize("turn", [(0.0, 0.35, 0.0), (0.95, 0.0, 0.0), (0.0, 0.0, 3.14), (0.0, 3.14, 0.0)])
+def test_a_tilted_or_turned_patient_is_found(atlas, unseen, turn):
+    tilted = Volume(unseen[0].data, pose(turn, dtype=torch.float64) @ unseen[0].affine)
     assert dice(atlas.segment(tilted).mask, unseen[1]) > 0.95
 
 
@@ -164,33 +160,3 @@ def test_a_batch_gives_what_each_scan_gives_alone(atlas, unseen, result, device)
     assert [each.status for each in batch] == ["ok", "not_found", "ok", "not_found", "ok"]
     for found, alone in zip(batch[::2], (atlas.segment(other), atlas.segment(scan, truth), result), strict=True):
         assert (found.surface.vertices.cpu() - alone.surface.vertices).norm(dim=1).mean() < 0.1
-
-
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_an_atlas_and_a_checkpoint_of_each_format_open_whole(version):
-    stored = Path(__file__).parent / "stored" / f"format-{version}.safetensors"
-    atlas, resumed = Atlas.load(stored), AtlasModule.resumed(stored.with_suffix(".ckpt")).atlas
-    for each in (atlas, resumed):
-        assert_close(each.state_dict(), load_file(stored), atol=0, rtol=0)
-        assert each.context.config.standardised == (version > 1)
-    scan, truth = synthetic_case(0)
-    assert dice(atlas.segment(scan, truth).mask, truth) > 0.93
-
-
-def test_an_old_checkpoint_is_calibrated_as_leniently_as_its_atlas(monkeypatch):
-    module = AtlasModule.resumed(Path(__file__).parent / "stored" / "format-1.ckpt")
-    migrated = module.atlas.summary.signs
-    on_own_scans = migrated._replace(context=migrated.context / RAW_CONTEXT_SHARE)
-    monkeypatch.setattr(Signs, "of", lambda *_: [on_own_scans])
-    module.cases = [Mock()]
-    module.on_train_epoch_end()
-    assert module.atlas.summary.signs == pytest.approx(migrated)
-
-
-def test_an_old_atlas_means_the_same_when_saved_again(tmp_path):
-    old = Atlas.load(Path(__file__).parent / "stored" / "format-1.safetensors")
-    old.save(tmp_path / "again.mpam")
-    readings = torch.randn(5, old.context.config.levels * old.context.config.probes, 1)
-    assert_close(
-        Atlas.load(tmp_path / "again.mpam").context(readings).position, old.context.network(readings[..., 0])[:, :3]
-    )

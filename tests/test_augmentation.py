@@ -19,7 +19,7 @@ def test_a_lesion_darkens_only_the_organ_and_only_for_its_share_of_the_rays(shar
     mask = grid.with_data((grid.points().norm(dim=-1) < RADIUS).float())
     organ = torch.ones(count, 1)
     case = SimpleNamespace(surface=surface, normals=surface.normals(), radius=RADIUS, mask=mask, organ=organ)
-    places = cast_rays(surface.vertices, case.normals, 1.0, 7, RayConfig())
+    places = cast_rays(surface.vertices, case.normals, 1.0, 7, RayConfig()).flatten(1, 2)
     values = torch.ones(*places.shape[:-1], 1)
 
     change = with_lesions(values, places, torch.arange(count), case, 1.0, share, Draws(0, places.device)) - values

@@ -1,17 +1,13 @@
 import csv
-import json
 import shutil
 import subprocess
 import sys
 
 import pytest
-import torch
 from support import dice, results, run
 
-from torchmpam import Atlas, read_surface, read_volume, write_volume
-from torchmpam.atlas import Segmentation
+from torchmpam import read_surface, read_volume
 from torchmpam.geometry import surface_to_mask
-from torchmpam.runs.organs import label_map
 
 
 def test_help_imports_no_torch():
@@ -23,7 +19,9 @@ def test_help_imports_no_torch():
 
 
 def test_the_demo_trains_segments_and_reports(demo):
-    assert [record["dice"] > 0.95 and record["status"] for record in results(demo).values()] == ["ok"] * 3
+    assert [record["organs"]["organ"]["dice"] > 0.95 and record["status"] for record in results(demo).values()] == [
+        "ok"
+    ] * 3
     assert (demo / "report.html").read_text().count('<path class="reference" d="M') == 9
 
 
@@ -90,37 +88,6 @@ def test_inspect_shows_what_was_learned(atlas_path, tmp_path, capsys):
     assert "Training scans:             3" in capsys.readouterr().out
     page = (tmp_path / "atlas.html").read_text()
     assert (page.count("Appearance at"), page.count("Shape mode ")) == (3, 2)
-
-
-def test_separate_atlases_give_one_label_map(dataset, atlas, tmp_path):
-    folder = shutil.copytree(dataset, tmp_path / "data")
-    label = read_volume(folder / "labelsTr/case1.nii.gz")
-    write_volume(label.with_data(3 * label.data + 7 * label.data.flip(0)), folder / "labelsTr/case1.nii.gz")
-    (folder / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "real one": 3, "ghost": 7}}))
-    (tmp_path / "brief.yaml").write_text("atlas: {tuning: {steps: 1}, reference: {vertices: 500}}")
-    options = ("--separate", "--cases", 1, "--config", tmp_path / "brief.yaml", "--out", tmp_path / "atlases")
-    assert run("train", folder, *options) == 0
-    trained = Atlas.load(tmp_path / "atlases/real-one.mpam")
-    assert (trained.summary.organ, trained.summary.value) == ("real one", 3)
-
-    summary = {"summary": atlas.description()["summary"] | {"value": 3}}
-    Atlas.restore(atlas.state_dict(), atlas.description() | summary).save(tmp_path / "atlases/real-one.mpam")
-    assert run("segment", tmp_path / "atlases", dataset / "imagesTs/case4_0000.nii.gz", "--out", tmp_path / "out") == 0
-    labels = read_volume(tmp_path / "out/case4.nii.gz")
-    assert {name: each["label"] for name, each in results(tmp_path / "out")["case4"]["organs"].items()} == {
-        "ghost": 7,
-        "real-one": 3,
-    }
-    assert dice(labels.with_data(labels.data == 3), read_volume(dataset / "labelsTs/case4.nii.gz")) > 0.8
-
-
-def test_overlapping_organs_are_split_where_they_are_equally_deep(unseen, result):
-    surface = result.surface.with_vertices(result.surface.vertices + torch.tensor([0.0, 0, 60]))
-    other = Segmentation(surface, surface_to_mask(surface, unseen[0]), 1.0, "ok")
-    labels = label_map({1: result, 2: other})
-    shared, heights = result.mask.data & other.mask.data, labels.points()[..., 2]
-    assert torch.equal(labels.data > 0, result.mask.data | other.mask.data)
-    assert heights[shared & (labels.data == 1)].mean() < heights[shared & (labels.data == 2)].mean() - 5
 
 
 def test_shards_in_batches_end_with_the_whole_folders_results(atlas_path, dataset, tmp_path):

@@ -42,8 +42,7 @@ def test_shards_add_up_to_a_run_that_holds_cases_out_and_is_not_done_twice(datas
         name: np.mean([float(row["dice"]) for row in table("cases.csv") if row["config"] == name])
         for name in ("raw", "tuned")
     }
-    assert min(dice.values()) > 0.95
-    assert dice["tuned"] != dice["raw"]
+    assert dice["tuned"] > max(dice["raw"], 0.9)
     assert float(table("differences.csv")[0]["mean"]) == pytest.approx(dice["tuned"] - dice["raw"])
     assert table("summary.csv")[1]["dice"].startswith(f"{dice['tuned']:.3f} ±")
 

@@ -12,9 +12,10 @@ from torchmpam import Atlas, nn
 from torchmpam.geometry import remesh
 from torchmpam.metrics import score
 from torchmpam.progress import silently
-from torchmpam.runs.organs import label_map
 from torchmpam.runs.report import CaseCard
+from torchmpam.runs.synthetic import synthetic_anatomy
 from torchmpam.segmentation import EvolutionConfig, SegmentationConfig, Stage
+from torchmpam.segmentation.placement import PlacementConfig
 from torchmpam.training import DataConfig, ScanDataModule
 from torchmpam.training.augmentation import Draws
 from torchmpam.training.building import Builder
@@ -93,22 +94,32 @@ def test_segmenting_and_the_energies_stay_on_the_atlases_device(atlas_path, unse
     found, other = atlas.segment(scan), remesh(result.surface.to(gpu), 500)
     assert found.mask.data.device == found.surface.vertices.device == gpu
     assert dice(found.mask, result.mask) > 0.999
-    assert score(label_map({1: found, 2: found}), truth).dice > 0.96
-    assert CaseCard.drawn("case", {}, scan, [found], truth).pictures
+    assert score(found.labels, truth).dice > 0.96
+    assert CaseCard.drawn("case", {}, scan, found, truth).pictures
     for start in (truth, other):
         assert dice(atlas.segment(scan, start).mask, truth) > 0.96
     assert (atlas.shape_prior.energy(other) + atlas.appearance_prior.energy(other, scan)).device == gpu
 
 
+def test_several_structures_stay_on_the_atlases_device(demo, gpu):
+    scan, truth = synthetic_anatomy(11)
+    found = Atlas.load(demo / "anatomy.mpam").to(gpu).segment(scan)
+    assert found.labels.data.device == gpu
+    assert dice(found.mask, truth) > 0.95
+
+
+def losses(atlas, cases, draws):
+    arguments = 24, QUICK.tuning.augmentation, draws
+    boundary = boundary_loss(atlas.appearance_prior, 0, [case.structures[0] for case in cases], *arguments)
+    return boundary + context_loss(atlas.context, [case.context for case in cases], *arguments)
+
+
 def test_building_and_tuning_stay_on_the_trainers_device(dataset, tmp_path, gpu):
     config = replace(QUICK, reference=replace(QUICK.reference, vertices=500))
-    atlas, cases = Builder(
+    atlas, cases, _ = Builder(
         ScanDataModule(DataConfig(str(dataset), cases=2)), config, Cache(tmp_path, gpu), silently
     ).build()
-    arguments = cases, 8, config.tuning.augmentation, Draws(0, gpu)
-    assert (
-        boundary_loss(atlas.appearance_prior, 0, *arguments) + context_loss(atlas.context, *arguments)
-    ).device == gpu
+    assert losses(atlas, cases, Draws(0, gpu)).device == gpu
     assert {tensor.device for tensor in atlas.state_dict().values()} == {gpu}
 
 
@@ -149,10 +160,12 @@ def test_more_searches_and_generations_wait_no_more_for_the_host(atlas_path, uns
     def waits(steps):
         atlas = Atlas.load(atlas_path)
         stages = Stage(0, steps, 2.0, vertices=100), Stage(2, steps, 1.0, moves="free", reach=2)
-        atlas.config = SegmentationConfig(0.0, evolution=EvolutionConfig(steps), stages=stages)
+        atlas.config = SegmentationConfig(
+            placement=PlacementConfig(steps=steps), evolution=EvolutionConfig(steps), stages=stages
+        )
         segmenter = atlas.segmenter
         with torch.no_grad(), Waits() as mode:
-            segmenter.advance(segmenter.locate([segmenter.subject(atlas.appearance_prior.scan(unseen[0]))]), stages)
+            segmenter.advance([segmenter.begin(unseen[0], {})], stages)
         return mode.count
 
     assert waits(1) == waits(3) > 0
@@ -160,9 +173,8 @@ def test_more_searches_and_generations_wait_no_more_for_the_host(atlas_path, uns
 
 def test_a_tuning_step_never_waits_for_the_host(dataset):
     config = replace(QUICK, reference=replace(QUICK.reference, vertices=300))
-    atlas, cases = Builder(ScanDataModule(DataConfig(str(dataset), cases=1)), config, Cache(), silently).build()
-    arguments = cases, 8, config.tuning.augmentation, Draws(0, CPU)
+    atlas, cases, _ = Builder(ScanDataModule(DataConfig(str(dataset), cases=1)), config, Cache(), silently).build()
     for mode in (Waits(), Waits()):  # The first step makes each grid's matrix.
         with mode:
-            boundary_loss(atlas.appearance_prior, 0, *arguments) + context_loss(atlas.context, *arguments)
+            losses(atlas, cases, Draws(0, CPU))
     assert mode.count == 0

@@ -18,7 +18,7 @@ def scores(folder, predictions, references, labels=()):
         (folder / kind).mkdir(exist_ok=True)
         for name, values in cases.items():
             nib.save(nib.Nifti1Image(values.float().numpy(), GRID.affine.numpy()), folder / kind / f"{name}.nii")
-    return evaluate(pair_cases(folder / "predicted", folder / "true", labels))
+    return {row.case: row.scores for row in evaluate(pair_cases(folder / "predicted", folder / "true", labels))}
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_a_perfect_prediction_scores_one_however_it_is_saved(tmp_path, values):
 def test_nnunets_probabilities_are_read(tmp_path):
     write_volume(GRID.with_data(ORGAN), tmp_path / "a.nii.gz")
     np.savez_compressed(tmp_path / "a.npz", probabilities=torch.stack([-DEPTH, DEPTH]).softmax(0).permute(0, 3, 2, 1))
-    assert evaluate(pair_cases(tmp_path / "a.npz", tmp_path / "a.nii.gz"))["a"].dice == 1
+    assert evaluate(pair_cases(tmp_path / "a.npz", tmp_path / "a.nii.gz"))[0].scores.dice == 1
 
 
 def test_another_label_is_not_taken_for_the_chosen_one(tmp_path):

@@ -27,7 +27,7 @@ def is_the_scan(read, files):
 
 def the_label(folder, **options):
     data = ScanDataModule(DataConfig(str(folder / "images"), str(folder / "labels"), **options))
-    return data.read(data.cases[0])[1].mask
+    return data.read(data.cases[0])[1].classes
 
 
 @pytest.mark.parametrize("kind", ["clean", "multiframe", "localiser", "no-preamble"])
@@ -58,14 +58,16 @@ def test_a_mask_lies_on_a_scan_of_two_forms_in_both_libraries(files, tmp_path):
 
 def test_ignored_voxels_are_neither_organ_nor_background(files):
     folder = files / "ignore-label"
-    assert [each.dice for each in evaluate(pair_cases(folder / "predictions", folder / "labelsTr")).values()] == [1]
+    assert [row.scores.dice for row in evaluate(pair_cases(folder / "predictions", folder / "labelsTr"))] == [1, 1]
     data = ScanDataModule(DataConfig(str(folder)))
-    assert dice(data.read_whole(data.cases[0])[1].mask, read_volume(files / "labels.nii.gz")) > 0.93
+    assert dice(data.read_whole(data.cases[0])[1].classes, read_volume(files / "labels.nii.gz")) > 0.93
 
 
 def test_an_empty_reference_gets_a_row(files):
     folder = files / "empty-reference"
-    first, second = evaluate(pair_cases(folder / "predictions", folder / "references")).values()
+    first, second = (
+        row.scores for row in evaluate(pair_cases(folder / "predictions", folder / "references", ["1", "2"]))
+    )
     assert first.dice == 1
     assert np.isnan(second.dice)
 

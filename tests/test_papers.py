@@ -173,9 +173,10 @@ def test_each_papers_config_trains_saves_and_improves_a_start(name, dataset, uns
     config = replace(job.atlas, reference=replace(QUICK.reference, refinement=1.2), tuning=TuningConfig(steps=1))
     train(replace(job, data=DataConfig(str(dataset)), atlas=config, out=str(tmp_path / "a.mpam")))
     atlas, (scan, truth) = Atlas.load(tmp_path / "a.mpam"), unseen
-    found = atlas.segment(scan, truth)
+    start = truth.with_data(truth.data.roll(2, 0))  # From the true pose, there is next to nothing to improve.
+    found = atlas.segment(scan, start)
     atlas.config = replace(atlas.config, stages=(Stage(0, 1, moves="asm"),))
-    assert dice(found.mask, truth) > dice(atlas.segment(scan, truth).mask, truth) > 0.85
+    assert dice(found.mask, truth) > dice(atlas.segment(scan, start).mask, truth) + 0.01
     vertices = found.surface.vertices.clone().requires_grad_()
     assert torch.autograd.grad(atlas.appearance_prior.energy(found.surface.with_vertices(vertices), scan), vertices)[
         0

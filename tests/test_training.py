@@ -16,8 +16,9 @@ from support import QUICK, dice, run
 from torch.testing import assert_close
 
 from torchmpam import Atlas, InputError, Volume, read_volume, write_volume
-from torchmpam.geometry import surface_to_mask
+from torchmpam.geometry import sample_profiles, surface_to_mask
 from torchmpam.nn import SegmentationLayer
+from torchmpam.priors import AppearanceConfig, AppearancePrior
 from torchmpam.progress import silently
 from torchmpam.runs.jobs import TrainingJob, parse_job
 from torchmpam.runs.synthetic import synthetic_case
@@ -119,7 +120,7 @@ def test_every_bad_case_is_reported_at_once_and_nothing_is_left(dataset, tmp_pat
     write_volume(label.with_data(0 * label.data), paths[0])
     write_volume(Volume(label.data, label.affine + 5000 * torch.eye(4).roll(3, 1) * (torch.arange(4) == 3)), paths[1])
     label = read_volume(paths[2])
-    write_volume(label.with_data(label.data + label.data.flip(0)), paths[2])
+    write_volume(label.with_data(torch.rand(label.shape) < 0.02), paths[2])
     with pytest.raises(InputError) as raised:
         train(TrainingJob(DataConfig(str(folder)), BRIEF, str(tmp_path / "a.mpam")))
     causes = ("does not contain", "does not overlap", "is in large pieces")
@@ -137,7 +138,7 @@ def test_a_label_of_odd_size_is_pointed_out(dataset, tmp_path, caplog):
         train(
             TrainingJob(DataConfig(str(folder)), replace(BRIEF, tuning=TuningConfig(steps=1)), str(tmp_path / "a.mpam"))
         )
-    assert [message.split(":")[0] for message in caplog.messages if "check it" in message] == ["case2"]
+    assert [message.split(":")[0] for message in caplog.messages if " ml, against" in message] == ["case2"]
 
 
 def test_the_shipped_configs_hold_the_defaults():
@@ -173,7 +174,8 @@ def test_a_cut_organ_teaches_neither_a_flat_shape_nor_a_boundary_at_the_cut(data
         volume = read_volume(path)
         write_volume(volume.crop((0, 0, middle), volume.shape), path)
     data = ScanDataModule(DataConfig(str(folder), cases=2))
-    atlas, (whole, cut) = Builder(data, BRIEF, Cache(), silently).build()
+    atlas, cases, _ = Builder(data, BRIEF, Cache(), silently).build()
+    whole, cut = (case.structures[0] for case in cases)
     assert float(atlas.shape_prior.reference.volume() / whole.surface.volume()) == pytest.approx(1, abs=0.02)
     vertices = cut.surface.vertices
     on_the_cut = vertices[vertices[:, 2] < vertices[:, 2].min() + 1.5].mean(0)
@@ -197,3 +199,27 @@ def test_an_atlas_is_trained_on_a_networks_features_and_passes_gradients_back_to
     assert dice(surface_to_mask(surface, scan), truth) > 0.93
     surface.volume().sum().backward()
     assert network[0].weight.grad.isfinite().all() and network[0].weight.grad.any()
+
+
+class Contrast(AppearancePrior):
+    """The boundary is where the intensity falls or rises, by a weight that is tuned."""
+
+    kinds = ("contrast",)
+
+    def __init__(self, sampling, vertices, faces, weight):
+        super().__init__(sampling, vertices, faces)
+        self.weight = torch.nn.Parameter(weight)
+
+    @classmethod
+    def build(cls, sampling, reference, examples):
+        return cls(sampling, reference.vertices, reference.faces, torch.zeros(()))
+
+    def probabilities(self, level, scale, rays, reach):
+        offsets = (torch.arange(2 * reach + 2).to(rays.points) - reach - 0.5) * self.sampling.steps[scale]
+        return (-self.weight * sample_profiles(level, rays.points, rays.normals, offsets)[..., 0].diff()).softmax(-1)
+
+
+def test_a_new_appearance_prior_is_one_class_and_is_tuned(dataset, tmp_path):
+    config = replace(BRIEF, appearance=AppearanceConfig(kind="contrast"), tuning=replace(BRIEF.tuning, steps=20))
+    train(TrainingJob(DataConfig(str(dataset), cases=1), config, str(tmp_path / "a.mpam")))
+    assert Atlas.load(tmp_path / "a.mpam").appearance_prior.weight > 0.2

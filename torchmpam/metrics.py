@@ -83,6 +83,15 @@ def score(prediction: Volume, reference: Volume, tolerance: float = TOLERANCE, i
     )
 
 
+def dice(prediction: Volume, reference: Volume, ignored: Volume | None = None) -> float:
+    """That of :func:`score` alone, which is much quicker."""
+    predicted, true = prediction.data.bool(), reference.data.to(prediction.data.device, torch.bool)
+    if ignored is not None:
+        predicted, true = (each & ~ignored.data.to(each) for each in (predicted, true))
+    total = int(predicted.count_nonzero() + true.count_nonzero())
+    return 2 * int((predicted & true).count_nonzero()) / total if total else math.nan
+
+
 def convention(tolerance: float) -> str:
     """What every table of scores says of how they were measured."""
     distances = "distances in mm between border voxels (18 neighbours), both directions pooled"

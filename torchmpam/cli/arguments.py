@@ -6,7 +6,7 @@ from pathlib import Path
 
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
-        prog="torchmpam", description="Learn an organ from a few labelled scans, and segment it in new ones."
+        prog="torchmpam", description="Learn an anatomy from a few labelled scans, and segment it in new ones."
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -20,13 +20,13 @@ def build_parser() -> ArgumentParser:
     _add_dataset(train)
     train.add_argument("--out", required=True, metavar="FILE", help="the atlas to write, such as liver.mpam")
     train.add_argument("--config", action="append", default=[], metavar="FILE", help="YAML settings; later files win")
-    train.add_argument("--separate", action="store_true", help="one atlas for each label, in the folder --out")
+    train.add_argument("--separate", action="store_true", help="each --label is a structure, and --out is a folder")
     train.add_argument("--resume", action="store_true", help="go on from an interrupted training's last checkpoint")
 
-    segment = command("segment", "find the organ in scans")
+    segment = command("segment", "find the structures in scans")
     segment.add_argument("atlas", type=Path, help="an atlas, or a folder of atlases for one label map")
     segment.add_argument("scans", type=Path, nargs="+", metavar="SCAN_OR_FOLDER")
-    segment.add_argument("--start", type=Path, metavar="MASK_OR_FOLDER", help="begin at the pose of a rough mask")
+    segment.add_argument("--start", type=Path, metavar="MASK_OR_FOLDER", help="begin at the pose of rough labels")
     segment.add_argument("--points", type=Path, metavar="FILE_OR_FOLDER", help="boundary points, as Slicer's .mrk.json")
     segment.add_argument("--batch", type=int, metavar="N", help="scans fitted at once; default: 1, or 8 on a GPU")
 
@@ -63,6 +63,8 @@ def build_parser() -> ArgumentParser:
     inspect.add_argument("atlas", type=Path, help="an atlas, or a folder of atlases")
     inspect.add_argument("--out", type=Path, metavar="DIR", help="also write a page for each, with pictures")
 
+    for each in (evaluate, crossval):
+        each.add_argument("--separate", action="store_true", help="each --label is a structure")
     for each in (segment, refine, crossval):
         each.add_argument("--shard", type=shard, default=(1, 1), metavar="I/N", help="do part I of N, in a job array")
     for each in (train, segment, refine, shapes, evaluate, crossval):
@@ -73,7 +75,7 @@ def build_parser() -> ArgumentParser:
             nargs="+",
             default=[],
             metavar="NAME_OR_VALUE",
-            help="the organ in the label files; several mean their union; default: all that is not zero",
+            help="one structure in the label files; several mean their union; default: each label is a structure",
         )
         each.add_argument("--orientation", metavar="RAS", help="where the axes point, for headers that do not say")
     for each in (train, segment, refine, shapes, evaluate, crossval, inspect):

@@ -10,7 +10,7 @@ from torchmpam.errors import InputError
 from torchmpam.progress import with_progress
 
 if TYPE_CHECKING:
-    from torchmpam.metrics import Scores
+    from torchmpam.runs.evaluation import Row
     from torchmpam.runs.jobs import TrainingJob
 
 
@@ -24,12 +24,16 @@ def demo(options: Namespace) -> int:
 
 def train(options: Namespace) -> int:
     from torchmpam.runs import training
+    from torchmpam.runs.atlases import slug
 
     job = replace(_job(options, options.config), out=options.out)
     job = replace(job, resume=job.resume or options.resume, overwrite=job.overwrite or options.overwrite)
-    for each in training.one_job_a_label(job) if options.separate else [job]:
-        summary = training.train(each, with_progress).summary
-        print(f"{each.out} is ready, from {summary.cases} scan(s). Logs and checkpoints are in {each.out}.run.")
+    if options.separate:  # Its --out is a folder.
+        name = slug(str(job.data.labels[0])) if len(job.data.labels) == 1 else "anatomy"
+        job = replace(job, out=str(Path(job.out, f"{name}.mpam")))
+    atlas = training.train(job, with_progress)
+    learned = f"{len(atlas.structures)} structure(s) from {atlas.summary.cases} scan(s)"
+    print(f"{job.out} is ready, with {learned}. Logs and checkpoints are in {job.out}.run.")
     return 0
 
 
@@ -39,16 +43,17 @@ def segment(options: Namespace) -> int:
 
     job = SegmentingJob(**_given(options, SegmentingJob))
     records = segment_scans(job, with_progress)
-    rows = [
-        [name, each["status"], f"{each['confidence']:.2f}", f"{each['volume_ml']:.1f}", "yes" * each["truncated"]]
-        for name, each in records.items()
-    ]
-    _print_table([["case", "status", "confidence", "ml", "truncated"], *rows])
+    is_named, rows = any("organs" in record for record in records.values()), []
+    for name, record in records.items():
+        for structure, each in record.get("organs", {"": record}).items():
+            verdict = each["status"], f"{each['confidence']:.2f}", f"{each['volume_ml']:.1f}", "yes" * each["truncated"]
+            rows.append([name, *[structure] * is_named, *verdict])
+    _print_table([["case", *["structure"] * is_named, "status", "confidence", "ml", "truncated"], *rows])
     when = " once the last shard has ended" * (job.shard[1] > 1)
     print(f"Open {job.out / 'report.html'} to see the results{when}.")
     for name, record in records.items():
-        for reason in {each.get("reason") for each in (record, *record.get("organs", {}).values())} - {None}:
-            print(f"warning: {name}: {reason}", file=sys.stderr)
+        if "reason" in record:
+            print(f"warning: {name}: {record['reason']}", file=sys.stderr)
     errors = [record["error"] for record in records.values() if record["status"] == "error"]
     for error in errors:
         print(f"error: {error}", file=sys.stderr)
@@ -76,7 +81,9 @@ def evaluate(options: Namespace) -> int:
     from torchmpam.io.files import check_outputs
     from torchmpam.runs import evaluation
 
-    pairs = evaluation.pair_cases(options.predictions, options.references, options.labels, options.orientation)
+    pairs = evaluation.pair_cases(
+        options.predictions, options.references, options.labels, options.orientation, options.separate
+    )
     if options.out:
         inputs = [Path(path) for masks in (pairs.predictions, pairs.references) for path in masks.files.values()]
         check_outputs([options.out], inputs, options.overwrite)
@@ -90,7 +97,7 @@ def evaluate(options: Namespace) -> int:
 
 
 def crossval(options: Namespace) -> int:
-    from torchmpam.runs.comparison import mean_and_deviation
+    from torchmpam.runs.comparison import mean_and_deviation, structures_of
     from torchmpam.runs.crossval import CrossValidation, cross_validate
 
     jobs = {Path(path).stem: _job(options, [path]) for path in options.config}
@@ -101,7 +108,7 @@ def crossval(options: Namespace) -> int:
     if outcomes is None:
         print("This shard is done. The last one to end writes the tables.")
     else:
-        _print_metrics("config", mean_and_deviation(outcomes))
+        _print_metrics(["config", *["structure"] * bool(structures_of(outcomes))], mean_and_deviation(outcomes))
         print(f"Started {'from the true pose' if options.true_pose else 'automatically'}. See {options.out}.")
     return 0
 
@@ -109,16 +116,15 @@ def crossval(options: Namespace) -> int:
 def inspect(options: Namespace) -> int:
     from torchmpam.atlas import Atlas
     from torchmpam.io.files import check_outputs
+    from torchmpam.runs.atlases import atlas_files
     from torchmpam.runs.inspection import summarise, write_inspection
-    from torchmpam.runs.organs import atlas_files
 
     atlases, is_folder = {path: Atlas.load(path) for path in atlas_files(options.atlas)}, options.atlas.is_dir()
     pages = {path: options.out / f"{path.stem if is_folder else 'atlas'}.html" for path in atlases if options.out}
     check_outputs(pages.values(), atlases, options.overwrite)
     for path, atlas in atlases.items():
-        heading = {"File": str(path)} if is_folder else {}
-        for name, value in (heading | summarise(atlas)).items():
-            print(f"{name + ':':<28}{value}")
+        tables = [{"File": str(path)}] * is_folder + summarise(atlas)
+        print(*("\n".join(f"{name + ':':<28}{value}" for name, value in each.items()) for each in tables), sep="\n\n")
         if path in pages:
             write_inspection(atlas, pages[path])
             print(f"Open {pages[path]} to see its modes.")
@@ -140,21 +146,33 @@ def _job(options: Namespace, configs: list[str]) -> TrainingJob:
     """The config files' job, with the command's own data options on top."""
     job = _configured(configs)
     given = _given(options, job.data)
-    given["labels"] = tuple(options.labels) or None
+    given |= {"labels": tuple(options.labels) or None, "separate": options.separate or None}
     return replace(job, data=replace(job.data, **{name: value for name, value in given.items() if value is not None}))
 
 
-def _print_scores(scores: dict[str, Scores], tolerance: float | None = None) -> None:
-    from torchmpam.runs.evaluation import mean_scores, scored
+def _print_scores(rows: list[Row], tolerance: float | None = None) -> None:
+    from torchmpam.runs.evaluation import MEAN, mean_rows, scored
 
-    rows = [*scores.items(), (f"mean of {len(scored(scores.values()))}", mean_scores(scores.values()))]
-    _print_metrics("case", [[name, *(f"{value:.3f}" for value in each)] for name, each in rows], tolerance)
+    means, lines = mean_rows(rows), []
+    for row in means:
+        averaged = (
+            means[:-1]
+            if row is means[-1] and len(means) > 1
+            else (each for each in rows if each.structure == row.structure)
+        )
+        lines.append(row._replace(case=f"{MEAN} of {len(scored(each.scores for each in averaged))}"))
+    kinds = ["case", "structure"][: 1 + (len(means) > 1)]
+    _print_metrics(
+        kinds,
+        [[*(row.case, row.structure)[: len(kinds)], *(f"{value:.3f}" for value in row.scores)] for row in rows + lines],
+        tolerance,
+    )
 
 
-def _print_metrics(kind: str, rows: list[list[str]], tolerance: float | None = None) -> None:
+def _print_metrics(kinds: list[str], rows: list[list[str]], tolerance: float | None = None) -> None:
     from torchmpam.metrics import TOLERANCE, convention
 
-    _print_table([[kind, "Dice", "surface Dice", "VOE", "SRVD", "ASSD", "RMSD", "HD95", "MSD"], *rows])
+    _print_table([[*kinds, "Dice", "surface Dice", "VOE", "SRVD", "ASSD", "RMSD", "HD95", "MSD"], *rows])
     print(convention(TOLERANCE if tolerance is None else tolerance))
 
 

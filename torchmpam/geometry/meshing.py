@@ -5,7 +5,7 @@ import torch
 
 from torchmpam.errors import InputError
 from torchmpam.geometry.resampling import downsample
-from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, single
+from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, joined, single
 from torchmpam.geometry.volume import Volume, world_grid
 
 # Tunnels are plugged by closings of these radii in turn, in cells of half an edge. A wider hole is part of the shape.
@@ -14,22 +14,32 @@ _PLUG_RADII = (1.5, 2.5, 4.0, 6.0, 9.0)
 _AREA_RATIO = 1.5
 
 
-def mask_to_surface(mask: Volume, vertices: int = 4000) -> Surface:
-    """Mesh the largest piece of a mask, with its cavities filled and its tunnels plugged.
+def mask_to_surface(mask: Volume, vertices: int = 4000, pieces: int = 1) -> Surface:
+    """Mesh the largest pieces of a mask, with their cavities filled and their tunnels plugged.
 
     Args:
         mask: Non-zero inside, on any grid.
         vertices: About how many vertices the surface gets.
+        pieces: How many pieces it has, at most.
 
     Returns:
         A closed, outward-wound surface with near-equal edges, on the mask's device.
     """
-    from scipy import ndimage
-
     if not mask.data.any():
         raise InputError("the mask is empty, so it has no surface")
-    organ = mask.to("cpu", torch.bool).trimmed()
-    organ = organ.with_data(torch.from_numpy(largest_piece(organ.data.numpy()))).trimmed()
+    box = mask.to("cpu", torch.bool).trimmed()
+    ranks, sizes = ranked_pieces(box.data.numpy())
+    shares = sizes[:pieces] ** (2 / 3) / (sizes[:pieces] ** (2 / 3)).sum()
+    surfaces = [
+        _meshed(box.with_data(torch.from_numpy(ranks == rank)).trimmed(), round(share * vertices))
+        for rank, share in enumerate(shares, 1)
+    ]
+    return joined(surfaces).to(mask.data.device, torch.float32)
+
+
+def _meshed(organ: Volume, vertices: int) -> Surface:
+    from scipy import ndimage
+
     radius = (int(organ.data.sum()) * organ.voxel_volume * 3 / (4 * np.pi)) ** (1 / 3)
     cell = _edge_length(_AREA_RATIO * 4 * np.pi * radius**2, max(vertices, 2000)) / 2
     grid = world_grid(organ.corners, cell, margin=float(organ.spacing.max()) + 3 * cell)
@@ -46,7 +56,7 @@ def mask_to_surface(mask: Volume, vertices: int = 4000) -> Surface:
             break
         solid = solid_piece(_plug_tunnels(solid, plug_radius))
         surface = _contour(field, solid)
-    return remesh(surface.transformed(grid.affine), vertices).to(mask.data.device, torch.float32)
+    return remesh(surface.transformed(grid.affine), vertices)
 
 
 def resolved_vertices(mask: Volume, most: int) -> int:
@@ -77,19 +87,21 @@ def _edge_length(area: float, vertices: int) -> float:
     return (area / vertices / (3**0.5 / 2)) ** 0.5
 
 
-def largest_piece(mask: np.ndarray) -> np.ndarray:
-    """The largest connected part of a mask."""
+def ranked_pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A mask's connected pieces, numbered from 1 for the largest, and how many voxels each has."""
     from scipy import ndimage
 
-    pieces, count = ndimage.label(mask)
-    return mask if count == 1 else pieces == 1 + np.bincount(pieces.ravel())[1:].argmax()
+    pieces, _ = ndimage.label(mask)
+    sizes = np.bincount(pieces.ravel())[1:]
+    order = np.argsort(-sizes, kind="stable")
+    return np.append(0, 1 + order.argsort()).astype(pieces.dtype)[pieces], sizes[order]
 
 
 def solid_piece(mask: np.ndarray) -> np.ndarray:
     """One piece without cavities; the mask must not touch the array's faces."""
     from scipy import ndimage
 
-    gaps, _ = ndimage.label(~largest_piece(mask))
+    gaps, _ = ndimage.label(ranked_pieces(mask)[0] != 1)
     return gaps != gaps[0, 0, 0]
 
 

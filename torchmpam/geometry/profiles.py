@@ -22,13 +22,15 @@ def sample_profiles(volume: Field, points: Tensor, normals: Tensor, offsets: Ten
     return volume.sample(torch.addcmul(points[..., None, :], offsets[:, None], normals[..., None, :]))
 
 
-def parallel_rays(points: Tensor, normals: Tensor, distance: float) -> Tensor:
+def parallel_rays(points: Tensor, normals: Tensor, distance: float, up: Tensor | None = None) -> Tensor:
     """``(..., 5, 3)`` origins: each of ``(..., 3)`` points, and four around it, ``distance`` mm away across the normal.
 
     The first pair lies in the axial plane and the second across it, so a ray keeps its anatomical meaning from scan
-    to scan. The frame turns quickly only where the normal points straight up or down.
+    to scan. The frame turns quickly only where the normal points straight up or down. ``(..., 3)`` ``up`` is the
+    way to the patient's head, if that is not S.
     """
     x, y, _ = normals.unbind(-1)
-    across = F.normalize(torch.stack([-y, x, torch.zeros_like(x)], -1), dim=-1, eps=1e-3)
-    up = torch.linalg.cross(normals, across)
-    return points[..., None, :] + distance * torch.stack([torch.zeros_like(up), across, -across, up, -up], -2)
+    level = torch.stack([-y, x, torch.zeros_like(x)], -1) if up is None else up.expand_as(normals).cross(normals, -1)
+    across = F.normalize(level, dim=-1, eps=1e-3)
+    along = torch.linalg.cross(normals, across)
+    return points[..., None, :] + distance * torch.stack([torch.zeros_like(along), across, -across, along, -along], -2)

@@ -12,7 +12,7 @@ _SLAB_VOXELS = 2**21
 _CPU_BLOCK_ROWS = 24
 
 
-def gaussian_matrix(positions: Tensor, size: int, sigma: float) -> Tensor:
+def gaussian_matrix(positions: Tensor, size: int, sigma: float | Tensor) -> Tensor:
     """``(N, size)`` weights exp(-(position - index)² / 2σ²), cut to zero where they are negligible."""
     distance = (positions[:, None] - torch.arange(size, dtype=positions.dtype, device=positions.device)) / sigma
     return (-distance.square() / 2).exp().masked_fill(distance.abs() > 4.5, 0)
@@ -21,6 +21,16 @@ def gaussian_matrix(positions: Tensor, size: int, sigma: float) -> Tensor:
 def filter_axes(data: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     """Multiply each of the last three axes of ``data`` by its ``(new size, old size)`` matrix."""
     return _filter_first(matrices[1] @ (data @ matrices[2].mT), matrices[0])
+
+
+def blurred(volume: Volume, width: float | Tensor) -> Volume:
+    """A Gaussian blur of σ ``width`` mm, which may be ``(C,)``, one for each channel. An even volume stays as it is."""
+    widths = torch.as_tensor(width, dtype=volume.data.dtype, device=volume.data.device)
+    matrices = []
+    for size, spacing in zip(volume.shape, volume.spacing.tolist(), strict=True):
+        weights = gaussian_matrix(torch.arange(size).to(widths), size, widths[..., None, None] / spacing)
+        matrices.append(weights / weights.sum(-1, keepdim=True))
+    return volume.with_data(filter_axes(volume.data, [matrices[0], *(each[..., None, :, :] for each in matrices[1:])]))
 
 
 def _filter_first(data: Tensor, matrix: Tensor) -> Tensor:
@@ -78,7 +88,7 @@ def _linear(positions: Tensor, size: int) -> Tensor:
 
 
 def resample_mask(mask: Volume, grid: Volume) -> Volume:
-    """Place a boolean mask on another volume's grid, by world coordinates and nearest neighbours."""
+    """Place a mask or a label map on another volume's grid, by world coordinates and nearest neighbours."""
     if mask.same_grid(grid):
         return grid.with_data(mask.data)
     placed = grid.with_data(mask.data.new_zeros(grid.shape))

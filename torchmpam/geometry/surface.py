@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
@@ -69,10 +70,20 @@ class Topology:
         forward, backward = self._keys(self.half_edges), self._keys(self.half_edges.flip(-1))
         return torch.equal(forward.sort().values, backward.sort().values)
 
+    @cached_property
+    def pieces(self) -> list[Tensor]:
+        """The vertices of each connected piece."""
+        from scipy import sparse
+
+        start, end = self.half_edges.numpy(force=True).T
+        graph = sparse.coo_array((start >= 0, (start, end)), (start.max() + 1,) * 2)
+        count, labels = sparse.csgraph.connected_components(graph, directed=False)
+        return [torch.from_numpy(labels == piece).nonzero()[:, 0].to(self.faces.device) for piece in range(count)]
+
     @property
     def genus(self) -> int:
-        """The number of handles of a closed surface of one piece."""
-        return 1 - (len(self.faces.unique()) - len(self.edges) + len(self.faces)) // 2
+        """The number of handles of a closed surface."""
+        return len(self.pieces) - (len(self.faces.unique()) - len(self.edges) + len(self.faces)) // 2
 
     def laplacian(self, values: Tensor) -> Tensor:
         """Σ over neighbours of (own value - neighbour's), for ``(..., V, C)`` values on a closed surface."""
@@ -193,6 +204,23 @@ def single(mesh: AnyMesh) -> Surface:
 def stacked(surfaces: Sequence[Surface]) -> Surface:
     """One batch of surfaces that share a topology."""
     return surfaces[0].with_vertices(torch.stack([surface.vertices for surface in surfaces]))
+
+
+def joined(surfaces: Sequence[Surface]) -> Surface:
+    """One surface of which single surfaces are the pieces."""
+    starts = accumulate((len(surface.vertices) for surface in surfaces), initial=0)
+    faces = [surface.faces + start for surface, start in zip(surfaces, starts, strict=False)]
+    return Surface(torch.cat([surface.vertices for surface in surfaces]), torch.cat(faces))
+
+
+def split_pieces(surface: Surface) -> list[Surface]:
+    """Each connected piece of a single surface, with its vertices in the order of :attr:`Topology.pieces`."""
+    return [
+        Surface(
+            surface.vertices[piece], torch.searchsorted(piece, surface.faces[torch.isin(surface.faces[:, 0], piece)])
+        )
+        for piece in surface.topology.pieces
+    ]
 
 
 def batched_like(surfaces: list[Surface], mesh: AnyMesh) -> Any:

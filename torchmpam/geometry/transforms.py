@@ -1,5 +1,6 @@
 """Homogeneous ``(..., 4, 4)`` transforms, and their least-squares fits to matched points."""
 
+from itertools import permutations, product
 from typing import Literal
 
 import torch
@@ -28,6 +29,13 @@ def rotation_matrix(axis_angle: Tensor) -> Tensor:
     half_turns = axis_angle.norm(dim=-1)[..., None, None] / torch.pi
     identity = torch.eye(3, dtype=x.dtype, device=x.device)
     return identity + half_turns.sinc() * cross + (half_turns / 2).sinc().square() / 2 * cross @ cross
+
+
+def quarter_turns() -> Tensor:
+    """``(24, 3, 3)`` the rotations of a cube onto itself, from the identity on."""
+    axes = torch.eye(3)[list(permutations(range(3))), :]
+    turns = (axes[:, None] * torch.tensor(list(product((1, -1), repeat=3)))[..., None]).flatten(0, 1)
+    return turns[torch.linalg.det(turns) > 0]
 
 
 def scale_of(matrix: Tensor) -> Tensor:

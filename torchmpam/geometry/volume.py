@@ -114,10 +114,27 @@ class Volume:
         values = F.grid_sample(batch, grid.view(parts, 1, 1, -1, 3), mode, padding, align_corners=False)
         return values.movedim(1, -1).reshape(points.shape[:-1] + self.data.shape[:-3])
 
+    def sample_each(self, points: Tensor) -> Tensor:
+        """``(C, ...)`` each channel, interpolated at its own of ``(C, ..., 3)`` world points."""
+        grid = transform_points(self._world_to_grid.to(points.dtype), points.reshape(len(points), 1, 1, -1, 3))
+        values = F.grid_sample(self.channels[:, None].to(points.dtype), grid, "bilinear", "border", align_corners=False)
+        return values.view(points.shape[:-1])
+
     def in_memory_order(self) -> Volume:
         """A view whose last axis is the contiguous one; in most files it is the first."""
         first, _, last = self.data.stride()[-3:]
         return Volume(self.data.transpose(-1, -3), self.affine[:, [2, 1, 0, 3]]) if first < last else self
+
+    def in_world_order(self) -> Volume:
+        """The same voxels in the same places, with the axes that run closest to R, A and S."""
+        cosines = self.affine[:3, :3] / self.spacing
+        order = list(max(itertools.permutations(range(3)), key=lambda order: cosines[range(3), order].abs().sum()))
+        data, affine = self.data.movedim([axis - 3 for axis in order], [-3, -2, -1]), self.affine[:, [*order, 3]]
+        flips = [axis for axis in range(3) if affine[axis, axis] < 0]
+        for axis in flips:
+            affine[:, 3] += affine[:, axis] * (data.shape[axis - 3] - 1)
+            affine[:, axis] *= -1
+        return Volume(data.flip([axis - 3 for axis in flips]) if flips else data, affine)
 
     def crop(self, start: Sequence[int], stop: Sequence[int]) -> Volume:
         """A view of the voxels from ``start`` up to ``stop``."""
@@ -169,6 +186,11 @@ type Field = Volume | VolumeBatch
 def stacked_levels(pyramids: Sequence[Sequence[Volume]]) -> list[VolumeBatch]:
     """One pyramid of batches, from a pyramid for each scan."""
     return [VolumeBatch(level) for level in zip(*pyramids, strict=True)]
+
+
+def label_type(highest: int) -> torch.dtype:
+    """That of a label map with values up to ``highest``."""
+    return torch.uint8 if highest < 256 else torch.int32
 
 
 def _box_corners(low: Tensor, high: Tensor) -> Tensor:

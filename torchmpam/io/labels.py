@@ -73,14 +73,14 @@ def read_label(
                 raise _apart()
             return Label(mask)
         if segments := nrrd.segments(Path(path)):
-            label = _from_segments(Path(path), segments, organ)
+            label = segment_labels(Path(path), segments)(organ)
         elif role == "reference":
             label = _from_map(read_volume(path, orientation, dtype=None), organ)
         else:
             decision = predictions.read_prediction(path, organ, grid, orientation)
             label = Label(_from_decision(decision, organ, role, is_of_several))
         if grid is not None and role != "start":
-            _check_header(label.mask, grid)
+            check_header(label.mask, grid)
         return label
 
 
@@ -114,7 +114,7 @@ def _apart() -> InputError:
     return InputError("does not overlap its image in world space; check that the two belong together")
 
 
-def _check_header(mask: Volume, grid: Volume) -> None:
+def check_header(mask: Volume, grid: Volume) -> None:
     """An array of its scan's very shape was almost surely made on that scan, so its header should agree."""
     if mask.shape != grid.shape:
         return
@@ -136,8 +136,13 @@ def _rounded(values: Tensor) -> str:
     return f"({', '.join(f'{value:.5g}' for value in values.tolist())})"
 
 
+def whole_numbers(voxels: Tensor) -> Tensor:
+    """A label's values, which may have gone through floats."""
+    return voxels.nan_to_num(0.0).round() if voxels.is_floating_point() else voxels
+
+
 def _from_map(volume: Volume, organ: Organ) -> Label:
-    voxels = volume.data.nan_to_num(0.0).round() if volume.data.is_floating_point() else volume.data
+    voxels = whole_numbers(volume.data)
     ignored, highest = _any_of(voxels, organ.ignored), int(voxels.max())
     # Many editors save one structure as 0 and 255, whatever number the data set gives it.
     is_binary = highest == 255 and len(set(organ.declared.values())) <= 1 and torch.equal(voxels == 255, voxels != 0)
@@ -165,7 +170,8 @@ def _values_if_named(organ: Organ) -> list[int]:
     return organ.values() if organ.names or all(map(as_number, organ.labels)) else [1]
 
 
-def _from_segments(path: Path, segments: list[nrrd.Segment], organ: Organ) -> Label:
+def segment_labels(path: Path, segments: list[nrrd.Segment]) -> Callable[[Organ], Label]:
+    """Reads a Slicer segmentation once, for any number of organs."""
     layers = to_volume(nrrd.read(path, None, layers=True))
 
     def union(chosen: Iterable[nrrd.Segment]) -> Volume:
@@ -174,8 +180,11 @@ def _from_segments(path: Path, segments: list[nrrd.Segment], organ: Organ) -> La
             mask |= layers.data[segment.layer] == segment.value
         return layers.with_data(mask)
 
-    mask, ignored = union(_chosen(segments, organ)), union(each for each in segments if is_ignore(each.name))
-    return Label(mask, ignored.with_data(ignored.data & ~mask.data) if ignored.data.any() else None)
+    def label_of(organ: Organ) -> Label:
+        mask, ignored = union(_chosen(segments, organ)), union(each for each in segments if is_ignore(each.name))
+        return Label(mask, ignored.with_data(ignored.data & ~mask.data) if ignored.data.any() else None)
+
+    return label_of
 
 
 def _chosen(segments: list[nrrd.Segment], organ: Organ) -> list[nrrd.Segment]:

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
-from torchmpam.io import predictions
+from torchmpam.io import nrrd, predictions
+from torchmpam.io.anatomy import LabelMap, read_structures
 from torchmpam.io.datasets import declared_in
 from torchmpam.io.files import reading
 from torchmpam.io.folders import find_masks
@@ -56,13 +59,23 @@ class Masks:
 
     def read(self, name: str, grid: Volume | None = None) -> Label:
         """A case's label, on its own grid if it has one; ``grid`` is that of its scan or its reference."""
-        return read_label(self.files[name], self.organ, grid, self.orientation, self.role, lambda: self._are_of_several)
+        return read_label(self.files[name], self.organ, grid, self.orientation, self.role, lambda: self.are_of_several)
+
+    def read_all(self, name: str, structures: Sequence[Organ], grid: Volume | None = None) -> LabelMap:
+        """As :meth:`read`, for any number of structures. If there is one, it is :attr:`organ`."""
+        if len(structures) > 1:
+            return read_structures(self.files[name], structures, grid, self.orientation, self.role)
+        mask, ignored = self.read(name, grid)
+        return LabelMap(mask.to(torch.uint8), ignored)
 
     @cached_property
-    def _are_of_several(self) -> bool:
+    def are_of_several(self) -> bool:
         """A method that gives other labels in any case means label 1 by its 1s in all."""
         for path in self.files.values():
             with suppress(InputError), reading(path, "a prediction"):
-                if predictions.read_prediction(path, self.organ, None, self.orientation).has_several:
+                if (
+                    len(nrrd.segments(Path(path))) > 1
+                    or predictions.read_prediction(path, self.organ, None, self.orientation).has_several
+                ):
                     return True
         return False

@@ -52,8 +52,12 @@ class Organ:
             str(label) if (number := as_number(label)) is None else by_value.get((number,), f"label {number}")
             for label in self.labels
         ]
-        has_values = bool(self.labels) and (bool(self.names) or all(map(as_number, self.labels)))
+        known = set(map(_plain, self.names))
+        has_values = bool(self.labels) and all(as_number(each) or _plain(str(each)) in known for each in self.labels)
         return " + ".join(names) or "organ", min(self.values()) if has_values else 1
+
+    def is_named(self, name: str) -> bool:
+        return _plain(self.identity()[0]) == _plain(name)
 
 
 def is_ignore(name: str) -> bool:

@@ -11,8 +11,6 @@ from torch import Tensor
 from torchmpam.errors import InputError
 from torchmpam.io.files import AnyPath, replacing
 
-FORMAT_VERSION = 2
-
 _KEY = "torchmpam"
 
 
@@ -29,11 +27,3 @@ def read_tensors(path: AnyPath) -> tuple[dict[str, Tensor], dict[str, Any]]:
         if _KEY not in (metadata := file.metadata() or {}):
             raise InputError("is a safetensors file of another program; give an atlas from `torchmpam train`")
         return {name: file.get_tensor(name).clone() for name in file.keys()}, json.loads(metadata[_KEY])  # noqa: SIM118
-
-
-def check_stored(tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
-    """Refuse a model of a later format, or one whose training diverged."""
-    if description["version"] > FORMAT_VERSION:
-        raise InputError(f"has format {description['version']}, newer than {FORMAT_VERSION}; upgrade torchmpam")
-    if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise InputError("has values that are not finite; train it again")

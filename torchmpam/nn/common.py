@@ -11,7 +11,7 @@ from torchmpam.atlas import Atlas
 from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
 from torchmpam.io.grids import FLIP_LPS
-from torchmpam.priors import ShapeModel
+from torchmpam.priors import ShapeModel, Structure
 
 
 class PriorLayer(nn.Module):
@@ -30,8 +30,8 @@ def held[Prior: nn.Module](prior: Prior, trainable: bool) -> Prior:
     return (prior if trainable else deepcopy(prior)).requires_grad_(trainable)
 
 
-def shape_of(prior: Atlas | ShapeModel) -> ShapeModel:
-    return prior.shape_prior if isinstance(prior, Atlas) else prior
+def shape_of(prior: Atlas | Structure | ShapeModel) -> ShapeModel:
+    return prior if isinstance(prior, ShapeModel) else prior.shape_prior
 
 
 def as_volumes(batch: Tensor | Sequence[Volume], affines: Tensor | None = None) -> list[Volume]:

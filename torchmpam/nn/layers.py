@@ -13,7 +13,7 @@ from torchmpam.geometry.transforms import homogeneous, rotation_matrix
 from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import soft_mask
 from torchmpam.nn.common import PriorLayer, as_volumes, held, shape_of
-from torchmpam.priors import EnergyTerm, ShapeModel
+from torchmpam.priors import EnergyTerm, ShapeModel, Structure
 from torchmpam.segmentation.fitting import Stage
 
 
@@ -21,11 +21,11 @@ class ShapeDecoder(PriorLayer):
     """From a pose and coefficients to a mesh. All zeros give the mean shape, and all inputs are of the order of 1.
 
     Args:
-        prior: An atlas, or a shape model alone.
+        prior: An atlas of one structure, a structure, or a shape model alone.
         trainable: Whether gradients reach the model itself. If not, the layer has its own frozen copy.
     """
 
-    def __init__(self, prior: Atlas | ShapeModel, trainable: bool = False) -> None:
+    def __init__(self, prior: Atlas | Structure | ShapeModel, trainable: bool = False) -> None:
         super().__init__()
         self.shape = held(shape_of(prior), trainable)
 
@@ -72,6 +72,7 @@ class SegmentationLayer(PriorLayer):
     ) -> None:
         super().__init__()
         self.atlas, self.stages = held(atlas, trainable), stages or atlas.config.stages
+        self.atlas.only  # noqa: B018
         self.atlas.context.requires_grad_(False)
         self.terms, self.held_terms = tuple(terms), nn.ModuleList(terms)
 
@@ -85,16 +86,16 @@ class SegmentationLayer(PriorLayer):
         no gradient.
         """
         volumes = as_volumes(images, affines)
-        segmenter, scans = self.atlas.segmenter, map(self.atlas.appearance_prior.scan, volumes)
-        subjects = [segmenter.subject(scan, self.terms) for scan in scans]
-        if start is None:
-            with torch.no_grad():
-                starts = [attempt.path[-1] for attempt in segmenter.locate(subjects)]
-        else:
-            starts = [self.atlas.starting_surface(surface) for surface in unbatched(start)]
+        starts = (
+            [{}] * len(volumes) if start is None else [{0: self.atlas.starting_surface(s)} for s in unbatched(start)]
+        )
         if len(starts) != len(volumes):
             raise InputError(f"each image needs a start, got {len(volumes)} images and {len(starts)} meshes")
-        surfaces = [attempt.path[-1] for attempt in segmenter.advance(segmenter.placed(subjects, starts), self.stages)]
+        segmenter = self.atlas.segmenter
+        begun = [
+            [each.adding(self.terms) for each in segmenter.begin(*pair)] for pair in zip(volumes, starts, strict=True)
+        ]
+        surfaces = [attempt.surface for (attempt,) in segmenter.advance(begun, self.stages)]
         return stacked(surfaces) if start is None or isinstance(start, Surface) else batched_like(surfaces, start)
 
 

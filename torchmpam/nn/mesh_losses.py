@@ -10,18 +10,18 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.surface import AnyMesh, unbatched
 from torchmpam.geometry.volume import Volume
 from torchmpam.nn.common import PriorLayer, as_volumes, held, shape_of
-from torchmpam.priors import ShapeModel
+from torchmpam.priors import ShapeModel, Structure
 
 
 class ShapeLoss(PriorLayer):
     """The mean of :meth:`ShapeModel.energy`, for each independent point: about 1 for a mesh as odd as the noise.
 
     Args:
-        prior: An atlas, or a shape model alone.
+        prior: An atlas of one structure, a structure, or a shape model alone.
         trainable: Whether gradients reach the model itself. If not, the loss has its own frozen copy.
     """
 
-    def __init__(self, prior: Atlas | ShapeModel, trainable: bool = False) -> None:
+    def __init__(self, prior: Atlas | Structure | ShapeModel, trainable: bool = False) -> None:
         super().__init__()
         self.shape = held(shape_of(prior), trainable)
 
@@ -37,7 +37,7 @@ class AppearanceLoss(PriorLayer):
         trainable: Whether gradients reach the prior itself. If not, the loss has its own frozen copy.
     """
 
-    def __init__(self, atlas: Atlas, trainable: bool = False) -> None:
+    def __init__(self, atlas: Atlas | Structure, trainable: bool = False) -> None:
         super().__init__()
         self.appearance = held(atlas.appearance_prior, trainable)
 

@@ -19,7 +19,7 @@ from torchmpam.priors.appearance.prior import View
 from torchmpam.priors.terms import BoundTerm
 from torchmpam.segmentation.fitting import Stage, run_stages
 from torchmpam.segmentation.localisation import overlapping_pose
-from torchmpam.segmentation.signs import boundary_sign
+from torchmpam.segmentation.verdict import boundary_sign
 
 _STAGES = (
     Stage(0, 3, 3.0, 1.5, vertices=200),
@@ -86,7 +86,7 @@ class ShapePriorLoss(PriorLayer):
         return [
             _organ_or_nothing(fit, mask, shape, is_seen)
             for fit, mask, is_seen in zip(
-                unbatched(fits), masks, (seen > _SEEN * self.atlas.summary.signs.boundary).tolist(), strict=True
+                unbatched(fits), masks, (seen > _SEEN * self.atlas.only.summary.boundary).tolist(), strict=True
             )
         ]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchmpam.geometry.meshing import remesh
 from torchmpam.geometry.pairwise import nearest, spread_order
-from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.surface import Surface, split_pieces
 from torchmpam.geometry.transforms import fit_transform, transform_points
 from torchmpam.progress import ForEach, silently
 from torchmpam.registration.currents import CurrentsConfig, register_currents
@@ -54,6 +54,11 @@ def align_surface(reference: Surface, target: Surface) -> Surface:
 
 def register_surface(reference: Surface, target: Surface, config: ReferenceConfig | None = None) -> Surface:
     """The reference's faces over the places on a target that correspond to its vertices."""
+    if len(reference.topology.pieces) == len(target.topology.pieces) > 1:
+        vertices = torch.empty_like(reference.vertices)
+        for piece, pair in zip(reference.topology.pieces, _paired_pieces(reference, target), strict=True):
+            vertices[piece] = register_surface(*pair, config).vertices
+        return reference.with_vertices(vertices)
     config, aligned = config or ReferenceConfig(), align_surface(reference, target)
     if config.direction == "to_case":
         return register_currents(aligned, target, config.currents)
@@ -87,6 +92,16 @@ def build_reference(
     order = spread_order(reference.vertices, len(reference.vertices))
     centred = (reference.vertices - reference.vertices.mean(0)) * (radius / reference.radius())
     return Surface(centred[order], order.argsort()[reference.faces])
+
+
+def _paired_pieces(reference: Surface, target: Surface) -> list[tuple[Surface, Surface]]:
+    """Each of the reference's pieces, with the target's that lies in the same place among the others."""
+    from scipy.optimize import linear_sum_assignment
+
+    ours, theirs = split_pieces(reference), split_pieces(target)
+    here, there = (torch.stack([piece.vertices.mean(0) for piece in each]) for each in (ours, theirs))
+    _, order = linear_sum_assignment(torch.cdist(here - here.mean(0), there - there.mean(0)).square().cpu())
+    return [(own, theirs[index]) for own, index in zip(ours, order, strict=True)]
 
 
 def _registered_vertices(reference: Surface, config: ReferenceConfig, target: Surface) -> Tensor:

@@ -9,12 +9,13 @@ import numpy as np
 from torchmpam.io.files import replacing
 from torchmpam.io.tables import write_table
 from torchmpam.metrics import TOLERANCE, Scores, convention
+from torchmpam.runs.evaluation import MEAN, mean_scores
 
 OUTPUTS = ("cases.csv", "summary.csv", "differences.csv", "boxplots.png")
 
 
 class Outcome(NamedTuple):
-    """One held-out case under one config."""
+    """One structure of one held-out case, under one config."""
 
     config: str
     fold: int
@@ -22,22 +23,34 @@ class Outcome(NamedTuple):
     status: str
     confidence: float
     scores: Scores
+    structure: str = ""
 
 
-def score_tables(outcomes: Sequence[Outcome]) -> dict[str, np.ndarray]:
-    """Each config's ``(cases, metrics)`` scores, with the cases in one order."""
-    ordered = sorted(outcomes, key=lambda outcome: outcome.case)
-    configs = dict.fromkeys(outcome.config for outcome in outcomes)
-    return {name: np.array([each.scores for each in ordered if each.config == name]) for name in configs}
+def structures_of(outcomes: Sequence[Outcome]) -> list[str]:
+    """Their names and then :data:`MEAN`; or none, if there is only one."""
+    names = list(dict.fromkeys(outcome.structure for outcome in outcomes))
+    return [*names, MEAN] if len(names) > 1 else []
 
 
-@np.errstate(invalid="ignore")  # A lost organ is infinitely far, and then the spread is undefined.
+def score_tables(outcomes: Sequence[Outcome], structure: str = MEAN) -> dict[str, np.ndarray]:
+    """Each config's ``(cases, metrics)`` scores, with the cases in one order: a structure's, or each case's mean."""
+    scores: dict[str, dict[str, list[Scores]]] = {outcome.config: {} for outcome in outcomes}
+    for each in sorted(outcomes, key=lambda outcome: outcome.case):
+        if structure in (MEAN, each.structure):
+            scores[each.config].setdefault(each.case, []).append(each.scores)
+    return {name: np.array([mean_scores(own) for own in cases.values()]) for name, cases in scores.items()}
+
+
+@np.errstate(invalid="ignore")  # A lost structure is infinitely far, and then the spread is undefined.
 def mean_and_deviation(outcomes: Sequence[Outcome]) -> list[list[str]]:
-    """A row of "mean ± SD" for each config."""
-    return [
-        [name, *(f"{column.mean():.3f} ± {column.std(ddof=1):.3f}" for column in table.T)]
-        for name, table in score_tables(outcomes).items()
-    ]
+    """A row of "mean ± SD" for each config; or, of several structures, for each of those too, and for their mean."""
+    rows, structures = [], structures_of(outcomes)
+    for structure in structures or [MEAN]:
+        for name, table in score_tables(outcomes, structure).items():
+            columns = np.ma.masked_array(table, np.isnan(table)).T
+            spreads = (f"{float(column.mean()):.3f} ± {np.std(column.compressed(), ddof=1):.3f}" for column in columns)
+            rows.append([name, *[structure] * bool(structures), *spreads])
+    return rows
 
 
 @np.errstate(invalid="ignore")
@@ -54,9 +67,10 @@ def write_comparison(folder: Path, outcomes: Sequence[Outcome], start: str) -> N
     """Write :data:`OUTPUTS`. Differences are from the first config."""
     cases, summary, differences, plots = (folder / name for name in OUTPUTS)
     notes, tables = (start, convention(TOLERANCE)), score_tables(outcomes)
-    columns = (*Scores._fields, "start", "convention")
-    write_table(cases, [(*Outcome._fields[:-1], *columns), *((*each[:-1], *each.scores, *notes) for each in outcomes)])
-    write_table(summary, [("config", *columns), *((*row, *notes) for row in mean_and_deviation(outcomes))])
+    columns, named = (*Scores._fields, "start", "convention"), ["structure"] * bool(structures_of(outcomes))
+    lines = [(*each[:3], *[each.structure] * len(named), *each[3:5], *each.scores, *notes) for each in outcomes]
+    write_table(cases, [(*Outcome._fields[:3], *named, *Outcome._fields[3:5], *columns), *lines])
+    write_table(summary, [("config", *named, *columns), *((*row, *notes) for row in mean_and_deviation(outcomes))])
     baseline, *others = tables
     rows = [
         (name, baseline, metric, *paired_difference(tables[baseline][:, index], tables[name][:, index]))

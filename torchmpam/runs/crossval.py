@@ -15,6 +15,7 @@ import torch
 
 from torchmpam.errors import InputError
 from torchmpam.io import Case, write_volume
+from torchmpam.io.anatomy import identities
 from torchmpam.io.files import digest, write_text
 from torchmpam.metrics import score
 from torchmpam.progress import ForEach, silently
@@ -24,6 +25,7 @@ from torchmpam.runs.folder import Entry, OutputFolder, working_in
 from torchmpam.runs.jobs import TrainingJob
 from torchmpam.runs.records import share_of
 from torchmpam.runs.training import fit
+from torchmpam.segmentation.result import Finding
 from torchmpam.training import ScanDataModule
 
 _MANIFEST, _TABLES = "manifest.json", "tables"
@@ -88,18 +90,27 @@ def _run_fold(
 ) -> list[Outcome]:
     training = replace(data.dataset, cases=tuple(case for case in data.cases if case not in held_out))
     job, work = replace(run.jobs[name], resume=True), (run.out / _fold_file(name, index)).with_suffix("")
-    module = fit(job, ScanDataModule(replace(data.config, cases=None), training), work, run.out / "cache", for_each)
+    others = ScanDataModule(replace(data.config, cases=None), training)
+    others.structures = data.structures
+    module = fit(job, others, work, run.out / "cache", for_each)
     atlas = module.atlas.to(default_device())
 
-    def test(case: Case) -> Outcome:
-        image, (truth, ignored) = data.read(case)
-        result = atlas.segment(image, truth if run.true_pose else None)
+    def test(case: Case) -> list[Outcome]:
+        (image, truth), outcomes = data.read(case), []
+        names = [own for own, _ in identities(data.structures)]
+        starts = {own: mask.trimmed() for n, own in enumerate(names) if (mask := truth.of(n).mask).data.any()}
+        result = atlas.segment(
+            image, {own: starts[own] for own in atlas.names if own in starts} if run.true_pose else None
+        )
         with folder.replacing(Entry(file := _mask_file(name, case)), overwrite=True) as stage:
-            write_volume(result.mask, stage / file, like=case.images[0])
-        scores = score(result.mask, truth, ignored=ignored)
-        return Outcome(name, index, case.name, result.status, result.confidence, scores)
+            write_volume(result.labels, stage / file, like=case.images[0])
+        for n, own in enumerate(names):  # This fold's cases may have lacked a structure.
+            found = result.structures.get(own) or Finding(result.labels, -1, None, "not_found")
+            scores = score(found.mask, truth.of(n).mask, ignored=truth.ignored)
+            outcomes.append(Outcome(name, index, case.name, found.status, found.confidence, scores, own))
+        return outcomes
 
-    return for_each(test, held_out, f"Testing {name}, fold {index + 1}")
+    return [each for own in for_each(test, held_out, f"Testing {name}, fold {index + 1}") for each in own]
 
 
 def _begin(run: CrossValidation, folder: OutputFolder, data: ScanDataModule, folds: Sequence[Sequence[Case]]) -> None:

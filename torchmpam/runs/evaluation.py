@@ -5,20 +5,29 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 
 from torchmpam.errors import InputError
-from torchmpam.geometry.resampling import resample_mask
 from torchmpam.geometry.transforms import homogeneous, transform_points
 from torchmpam.geometry.volume import Volume
+from torchmpam.io import Organ
+from torchmpam.io.anatomy import LabelMap, identities, structures_in
 from torchmpam.io.files import for_all, naming
 from torchmpam.io.grids import check_shape
-from torchmpam.io.labels import Label
 from torchmpam.io.masks import Masks
 from torchmpam.io.tables import write_table
-from torchmpam.metrics import ABSENT, MISSED, TOLERANCE, Scores, convention, score
+from torchmpam.metrics import ABSENT, TOLERANCE, Scores, convention, score
 from torchmpam.progress import ForEach, silently
+
+MEAN = "mean"
+
+
+class Row(NamedTuple):
+    case: str
+    structure: str
+    scores: Scores
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Pairs:
 
     predictions: Masks
     references: Masks
+    structures: Sequence[Organ]
 
     @property
     def missing(self) -> list[str]:
@@ -34,11 +44,16 @@ class Pairs:
 
 
 def pair_cases(
-    predictions: Path, references: Path, labels: Sequence[str] = (), orientation: str | None = None
+    predictions: Path,
+    references: Path,
+    labels: Sequence[str] = (),
+    orientation: str | None = None,
+    separate: bool = False,
 ) -> Pairs:
     """Match files by case name. A folder of predictions answers for every reference.
 
-    ``labels`` choose the organ in the references, and in predictions that hold more than 0 and 1.
+    ``labels`` choose one structure in the references, and in predictions that hold more than 0 and 1; or, if they are
+    ``separate``, several. With none, each label of the references is one.
     """
     true = Masks.find(references, "reference", labels, orientation)
     predicted = replace(Masks.find(predictions, "prediction", labels, orientation), organ=true.organ)
@@ -49,32 +64,45 @@ def pair_cases(
     if not predictions.is_dir():
         true = replace(true, files={name: true.files[name] for name in predicted.files})
     true.check()
-    return Pairs(predicted, true)
+    structures = structures_in(true.files.values(), true.organ, separate, orientation)
+    if len(structures) > 1 and not separate and not predicted.are_of_several:
+        raise InputError(
+            f"{predictions}: holds one structure, but the references have {len(structures)}; name its labels with "
+            "--label, or add --separate to score it as label 1"
+        )
+    organ = structures[0] if len(structures) == 1 else true.organ
+    return Pairs(replace(predicted, organ=organ), replace(true, organ=organ), structures)
 
 
-def evaluate(pairs: Pairs, tolerance: float = TOLERANCE, for_each: ForEach = silently) -> dict[str, Scores]:
-    """Score each pair on its reference's grid. A missing prediction scores as an empty one."""
-    organ, names, has_organ = pairs.references.organ, list(pairs.references.files), []
+def evaluate(pairs: Pairs, tolerance: float = TOLERANCE, for_each: ForEach = silently) -> list[Row]:
+    """Score each structure of each pair on its reference's grid. A missing prediction scores as an empty one."""
+    structures, cases, seen = pairs.structures, list(pairs.references.files), set[int]()
 
-    def of_case(name: str) -> Scores:
-        reference = pairs.references.read(name)
-        has_organ.append(bool(reference.mask.data.any()))
-        if name not in pairs.predictions.files:
-            return MISSED if has_organ[-1] else ABSENT
-        prediction = pairs.predictions.read(name, reference.mask).mask
-        with naming(pairs.predictions.files[name]):
-            reference = _holding(reference, prediction)
-        return score(resample_mask(prediction, reference.mask), reference.mask, tolerance, reference.ignored)
+    def of_case(case: str) -> list[Row]:
+        reference = pairs.references.read_all(case, structures)
+        if case in pairs.predictions.files:
+            prediction = pairs.predictions.read_all(case, structures, reference.classes)
+            with naming(pairs.predictions.files[case]):
+                reference = _holding(reference, prediction.classes)
+            prediction = prediction.on(reference.classes)
+        else:
+            prediction = LabelMap(reference.classes.with_data(torch.zeros_like(reference.classes.data)))
+        seen.update(reference.classes.data.flatten().bincount().nonzero()[:, 0].tolist())
+        return [
+            Row(case, name, score(prediction.of(index).mask, reference.of(index).mask, tolerance, reference.ignored))
+            for index, (name, _) in enumerate(identities(structures))
+        ]
 
-    scores = dict(zip(names, for_all(of_case, names, for_each, "Scoring"), strict=True))
-    if organ.labels and not any(has_organ) and not set(organ.values()) <= organ.declared_values:
-        raise InputError(f"{pairs.references.files[names[0]]}: does not contain the chosen label; check --label")
-    return scores
+    rows = [row for own in for_all(of_case, cases, for_each, "Scoring") for row in own]
+    for number, each in enumerate(structures, 1):
+        if each.labels and number not in seen and not set(each.values()) <= each.declared_values:
+            raise InputError(f"{pairs.references.files[cases[0]]}: does not contain the chosen label; check --label")
+    return rows
 
 
-def _holding(reference: Label, prediction: Volume) -> Label:
+def _holding(reference: LabelMap, prediction: Volume) -> LabelMap:
     """The reference on a grid that holds all of the prediction: editors crop a label to what is drawn."""
-    grid = reference.mask
+    grid = reference.classes
     if prediction.same_grid(grid) or not prediction.data.any():
         return reference
     to_voxels, size = grid.affine.inverse(), torch.tensor(grid.shape)
@@ -98,8 +126,15 @@ def mean_scores(scores: Iterable[Scores]) -> Scores:
     return Scores(*map(fmean, zip(*(scored(scores) or [ABSENT]), strict=True)))
 
 
-def write_scores(path: Path, scores: dict[str, Scores], tolerance: float) -> None:
-    """A CSV with a row for each case, and a last one for the mean."""
-    rows = [*scores.items(), ("mean", mean_scores(scores.values()))]
-    header = ("case", *Scores._fields, "convention")
-    write_table(path, [header, *((name, *each, convention(tolerance)) for name, each in rows)])
+def mean_rows(rows: Sequence[Row]) -> list[Row]:
+    """Each structure's mean over the cases, and then, if there are several, the mean of those."""
+    names = dict.fromkeys(row.structure for row in rows)
+    means = [Row(MEAN, name, mean_scores(row.scores for row in rows if row.structure == name)) for name in names]
+    return [*means, Row(MEAN, MEAN, mean_scores(row.scores for row in means))] if len(means) > 1 else means
+
+
+def write_scores(path: Path, rows: Sequence[Row], tolerance: float) -> None:
+    """A CSV of the rows and their means. Only several structures have a column for their names."""
+    width = 2 if len({row.structure for row in rows}) > 1 else 1
+    lines = [(*row[:width], *row.scores, convention(tolerance)) for row in (*rows, *mean_rows(rows))]
+    write_table(path, [(*Row._fields[:width], *Scores._fields, "convention"), *lines])

@@ -11,14 +11,16 @@ from torch import Tensor
 
 from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
-from torchmpam.io import markups, read_points, read_volume
+from torchmpam.io import Organ, markups, read_points, read_volume
+from torchmpam.io.anatomy import LabelMap
 from torchmpam.io.files import fingerprint
 from torchmpam.io.folders import case_name, find_cases
 from torchmpam.io.grids import stated_affine
-from torchmpam.io.labels import Label, Role, placed
+from torchmpam.io.labels import Role
 from torchmpam.io.masks import Masks
 from torchmpam.io.volumes import stored_in
-from torchmpam.runs.organs import atlas_files
+from torchmpam.runs.atlases import Atlases, atlas_files, slug
+from torchmpam.segmentation.hints import UNNAMED
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class SegmentingJob:
     """Scans to segment, and where the results go. Each companion is one file, or a folder of them by case name."""
 
     atlas: Path
-    """An atlas, or a folder of them for one label map of several organs."""
+    """An atlas, or a folder of them for one label map."""
     scans: Sequence[Path]
     """Files, DICOM folders, or folders of those."""
     out: Path
@@ -35,7 +37,7 @@ class SegmentingJob:
     references: Path | None = None
     """True labels, to be drawn in the report and scored."""
     labels: Sequence[str] = ()
-    """Which labels of the companions are the organ."""
+    """Which labels of the companions are an atlas's only structure. Several structures go by their own values."""
     mesh_format: str = "ply"
     orientation: str | None = None
     overwrite: bool = False
@@ -55,20 +57,27 @@ class Inputs(NamedTuple):
     """One case, as read."""
 
     scan: Volume
-    start: Volume | None
+    starts: dict[str, Volume] | None
     prediction: Volume | None
-    points: Tensor | None
-    reference: Label | None
+    points: dict[str, Tensor] | None
+    reference: LabelMap | None
     fingerprint: str
 
 
 class InputFiles:
     """Finds a job's files at once, and reads them case by case."""
 
-    def __init__(self, job: SegmentingJob, channels: int) -> None:
+    def __init__(self, job: SegmentingJob, atlases: Atlases) -> None:
         if job.orientation:
             stated_affine(job.orientation, (1, 1, 1))
-        self.job, self.channels, self.scans = job, channels, find_cases(job.scans, channels)
+        self.job, self.channels, self.scans = job, atlases.channels, find_cases(job.scans, atlases.channels)
+        summaries = [structure.summary for atlas in atlases.each for structure in atlas.structures]
+        self.names = [summary.name for summary in summaries]
+        # A structure is known by its value in a label map, and by its name among Slicer's segments.
+        self.structures = [Organ([each.value], {each.name: (each.value,)}) for each in summaries]
+        self.is_by_structure = len(summaries) > 1 and len(atlases.each) == 1
+        if self.is_by_structure and job.labels:
+            raise InputError(f"{job.atlas}: has several structures, which go by their own values; leave --label out")
         self.references = self._masks(job.references, "reference")
         self.starts, self.predictions = self._masks(job.start, "start"), self._masks(job.predictions, "start")
         self.points = self._markups(job.points) if job.points else {}
@@ -82,23 +91,37 @@ class InputFiles:
     def fingerprint(self, name: str) -> str:
         """Of all that a case's results follow from."""
         job, groups = self.job, self._of(name)
-        settings = list(map(len, groups)), list(job.labels), job.orientation, job.mesh_format, self._of_the_atlas
+        settings: tuple[object, ...] = (
+            list(map(len, groups)),
+            list(job.labels),
+            job.orientation,
+            job.mesh_format,
+            self._of_the_atlas,
+        )
+        settings += tuple(self.points.get(name, ()))
         return fingerprint([path for group in groups for path in group], *settings)
 
     def read(self, name: str) -> Inputs:
         job, made_from = self.job, self.fingerprint(name)
         scan = read_volume(self.scans[name], job.orientation, None, self.channels)
 
-        def label(masks: Masks | None) -> Label | None:
-            return placed(masks.read(name, scan), scan, masks.files[name]) if masks and name in masks.files else None
+        def labels(masks: Masks | None) -> LabelMap | None:
+            if not masks or name not in masks.files:
+                return None
+            known = [replace(each, names={**masks.organ.names, **each.names}) for each in self.structures]
+            return masks.read_all(name, known if self.is_by_structure else [masks.organ], scan).placed(
+                scan, masks.files[name]
+            )
 
-        start, prediction = (each and each.mask for each in map(label, (self.starts, self.predictions)))
-        if self.starts and (start is None or not start.data.any()):
+        start, prediction, reference = map(labels, (self.starts, self.predictions, self.references))
+        masks = [start.of(index).mask for index in range(len(self.names))] if start else []
+        starts = {own: mask.trimmed() for own, mask in zip(self.names, masks, strict=False) if mask.data.any()}
+        if self.starts and not starts:
             raise InputError(f"{self.starts.files.get(name, job.start)}: has no start that lies in {name}; add one")
         if self.predictions and prediction is None:
             raise InputError(f"{job.predictions}: has no prediction named {name}; add one")
-        points = read_points(self.points[name]) if name in self.points else None
-        return Inputs(scan, start, prediction, points, label(self.references), made_from)
+        points = {structure: read_points(path) for structure, path in self.points.get(name, {}).items()}
+        return Inputs(scan, starts or None, prediction and prediction.of(0).mask, points or None, reference, made_from)
 
     @cached_property
     def _of_the_atlas(self) -> str:
@@ -109,7 +132,8 @@ class InputFiles:
         """A case's files of each kind."""
         companions = [masks.files if masks else {} for masks in (self.starts, self.predictions, self.references)]
         scans = [path for source in self.scans[name] for path in stored_in(source)]
-        return [scans, *(stored_in(files[name]) if name in files else [] for files in (*companions, self.points))]
+        masks = [stored_in(files[name]) if name in files else [] for files in companions]
+        return [scans, *masks, list(self.points.get(name, {}).values())]
 
     def _masks(self, path: Path | None, role: Role) -> Masks | None:
         if path is None:
@@ -126,15 +150,19 @@ class InputFiles:
             masks.check()
         return masks
 
-    def _markups(self, path: Path) -> dict[str, Path]:
+    def _markups(self, path: Path) -> dict[str, dict[str, Path]]:
+        """Each case's files of points, by structure: ``<case>.<structure>``, or ``<case>`` for whichever is nearest."""
         files = [each for each in path.glob("[!.]*") if each.name.lower().endswith(markups.SUFFIX)]
-        named = {case_name(each): each for each in (files if path.is_dir() else [path])}
-        found = self._for_the_one_scan(path) or {
-            name: named[own]
-            for name, scans in self.scans.items()
-            for own in (case_name(scans[0]), name)
-            if own in named
-        }
+        named = {case_name(each).casefold(): each for each in (files if path.is_dir() else [path])}
+        endings = {"": UNNAMED} | {f".{spelled}": name for name in self.names for spelled in (name, slug(name))}
+        found = {}
+        for name, scans in self.scans.items():
+            stems = [
+                (f"{stem}{end}".casefold(), endings[end]) for stem in (case_name(scans[0]), name) for end in endings
+            ]
+            if own := {structure: named[stem] for stem, structure in stems if stem in named}:
+                found[name] = own
+        found = found or {name: {UNNAMED: file} for name, file in self._for_the_one_scan(path).items()}
         if not found or not path.exists():
             raise InputError(f"{path}: has no <case>{markups.SUFFIX} file for any of the scans; check the names")
         return found

@@ -7,22 +7,34 @@ from typing import Any
 import torch
 
 from torchmpam.atlas import Atlas
-from torchmpam.priors import MPAM
+from torchmpam.priors import MPAM, ShapeModel, Structure
 from torchmpam.runs import pictures
 from torchmpam.runs.report import write_page
 
 _SHAPE_MODES, _APPEARANCE_MODES = 4, 9
 
 
-def summarise(atlas: Atlas) -> dict[str, str]:
-    """The training summary, in words."""
-    summary, shape, appearance = atlas.summary, atlas.shape_prior, atlas.appearance_prior
+def summarise(atlas: Atlas) -> list[dict[str, str]]:
+    """The training summary, in words: a table for the anatomy if it has several structures, and one for each."""
+    tables = list(map(_summary, atlas.structures))
+    if len(tables) == 1 and not atlas.summary.left_out:
+        return tables
+    pairs = [f"{atlas.names[a]} and {atlas.names[b]}" for a, b in atlas.arrangement.touching.triu().nonzero().tolist()]
+    anatomy = {"Structures": str(len(tables)), "Training scans": str(atlas.summary.cases)}
+    return [
+        anatomy | {"Touching": "; ".join(pairs) or "none", "Left out": ", ".join(atlas.summary.left_out) or "none"},
+        *tables,
+    ]
+
+
+def _summary(structure: Structure) -> dict[str, str]:
+    summary, shape, appearance = structure.summary, structure.shape_prior, structure.appearance_prior
     normalisation = appearance.sampling.normalisation
     windows = ", ".join(
         f"{low:.4g} to {high:.4g}" for low, high in zip(normalisation.low, normalisation.high, strict=True)
     )
     return {
-        "Organ": summary.organ,
+        "Structure": f"{summary.name} (label {summary.value})",
         "Training scans": str(summary.cases),
         "Intensities": f"{windows} {'SD of each scan' if normalisation.by_scan else 'HU'}",
         "Mean shape": f"{len(shape.mean)} vertices, {shape.reference.volume() / 1000:.4g} ml",
@@ -31,24 +43,25 @@ def summarise(atlas: Atlas) -> dict[str, str]:
         "Boosted clustering": f"{summary.clusters} modes, which kept {summary.profiles_kept:.0%} of the profiles",
         "Appearance prior": f"MPAM with {len(appearance.scales[0].means)} tuned modes a scale"
         if isinstance(appearance, MPAM)
-        else f"{appearance.sampling.config.kind}, as published",
+        else appearance.sampling.config.kind,
         "Scales": ", ".join(f"{step:.2g}" for step in appearance.sampling.steps) + " mm a sample",
     }
 
 
 @torch.no_grad()
 def write_inspection(atlas: Atlas, path: Path) -> None:
-    """The summary, the appearance modes on the surface with their profiles, and the shape modes at ± 2 SD."""
-    prior = atlas.appearance_prior
-    rays = prior.sampling.config.rays
-    write_page(
-        path,
-        "atlas.html",
-        summary=summarise(atlas),
-        boundary=100 * rays.inward / max(1, rays.length - 1),
-        scales=[_scale(prior, index) for index in range(len(prior.scales))] if isinstance(prior, MPAM) else [],
-        shape_modes=[_shape_mode(atlas, index) for index in range(min(_SHAPE_MODES, len(atlas.shape_prior.modes)))],
-    )
+    """The summaries, each structure's appearance modes with their profiles, and its shape modes at ± 2 SD."""
+    tables, structures = summarise(atlas), []
+    for table, structure in zip(tables[-len(atlas.structures) :], atlas.structures, strict=True):
+        prior, shape = structure.appearance_prior, structure.shape_prior
+        rays = prior.sampling.config.rays
+        structures.append({
+            "summary": table,
+            "boundary": 100 * rays.inward / max(1, rays.length - 1),
+            "scales": [_scale(prior, index) for index in range(len(prior.scales))] if isinstance(prior, MPAM) else [],
+            "shape_modes": [_shape_mode(shape, index) for index in range(min(_SHAPE_MODES, len(shape.modes)))],
+        })  # fmt: skip
+    write_page(path, "atlas.html", anatomy=tables[0] if len(tables) > len(structures) else None, structures=structures)
 
 
 def _scale(appearance: MPAM, index: int) -> dict[str, Any]:
@@ -71,8 +84,7 @@ def _scale(appearance: MPAM, index: int) -> dict[str, Any]:
     }
 
 
-def _shape_mode(atlas: Atlas, index: int) -> dict[str, Any]:
-    shape = atlas.shape_prior
+def _shape_mode(shape: ShapeModel, index: int) -> dict[str, Any]:
     moves, width = shape.modes[index].norm(dim=1), 1.4 * float((shape.mean.amax(0) - shape.mean.amin(0)).max())
     drawn = []
     for deviations, caption in ((-2, "−2 SD"), (0, "Mean"), (2, "+2 SD")):

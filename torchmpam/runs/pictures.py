@@ -45,22 +45,27 @@ class Picture(NamedTuple):
 def slice_picture(
     scan: Volume, masks: Sequence[tuple[str, Volume]], view: View, centre: Tensor, width: float
 ) -> Picture:
-    """A plane of a single-channel scan, ``width`` mm across, with the outlines of masks by their CSS classes."""
+    """A plane of a single-channel scan, ``width`` mm across, with the outlines of label maps by their CSS classes."""
     from skimage.measure import find_contours
 
     line = torch.linspace(-width / 2, width / 2, SIZE)
     points = centre + line[:, None] * torch.tensor(view.right) - line[:, None, None] * torch.tensor(view.up)
 
-    def plane(volume: Volume) -> np.ndarray:
-        slab = volume.around(points[:: SIZE - 1, :: SIZE - 1], float(volume.spacing.max())).to("cpu")
-        return slab.sample(points).where(slab.contains(points), torch.nan).numpy()
+    def slab(volume: Volume) -> Volume:
+        return volume.around(points[:: SIZE - 1, :: SIZE - 1], float(volume.spacing.max())).to("cpu")
 
-    grey = np.ma.masked_invalid(plane(scan))
+    def plane(part: Volume) -> np.ndarray:
+        return part.sample(points).where(part.contains(points), torch.nan).numpy()
+
+    grey = np.ma.masked_invalid(plane(slab(scan)))
     low, high = _window(scan, centre, width)
     image = Image.fromarray((((grey - low) / (high - low)).clip(0, 1).filled(0) * 255).astype(np.uint8))
     outlines = []
-    for style, mask in masks:
-        lines = (np.vstack([line[::3], line[-1]]) + 0.5 for line in find_contours(np.nan_to_num(plane(mask)), 0.5))
+    for style, labels in masks:
+        part = slab(labels)
+        planes = (plane(part.with_data(part.data == value)) for value in part.data[part.data > 0].unique())
+        contours = (line for each in planes for line in find_contours(np.nan_to_num(each), 0.5))
+        lines = (np.vstack([line[::3], line[-1]]) + 0.5 for line in contours)
         outlines.append((style, "".join("M" + " ".join(f"{x:.1f},{y:.1f}" for y, x in line) for line in lines)))
     return Picture(view, _data_url(image), outlines)
 

@@ -1,11 +1,10 @@
 """A case's entry in ``results.json``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torchmpam.atlas import Segmentation
 from torchmpam.errors import InputError
-from torchmpam.geometry.volume import Volume
+from torchmpam.segmentation.result import Finding, Segmentation
 
 type Record = dict[str, Any]
 
@@ -21,27 +20,18 @@ def error_record(message: str) -> Record:
     return {"status": "error", "confidence": 0.0, "truncated": False, "volume_ml": 0.0, "error": message}
 
 
-def organ_record(result: Segmentation) -> Record:
+def case_record(result: Segmentation, is_named: bool) -> Record:
+    """The worst structure's verdict, and if they are ``is_named``, each one's own."""
+    record = _verdict(result) | ({"reason": result.reason} if result.reason else {})
+    if is_named:
+        record["organs"] = {name: _verdict(each) | {"label": each.value} for name, each in result.structures.items()}
+    return record
+
+
+def _verdict(result: Segmentation | Finding) -> Record:
     return {
         "status": result.status,
         "confidence": round(result.confidence, 4),
         "truncated": result.truncated,
         "volume_ml": round(result.volume_ml, 3),
-    } | ({"reason": result.reason} if result.reason else {})
-
-
-def joint_record(results: Mapping[str, Segmentation], values: Mapping[str, int], labels: Volume) -> Record:
-    """For several organs in one label map: the least confident one's verdict, and then each one's own."""
-    organs = {
-        organ: organ_record(result)
-        | {"volume_ml": round(labels.with_data(labels.data == values[organ]).millilitres(), 3), "label": values[organ]}
-        for organ, result in results.items()
-    }
-    worst = min(organs.values(), key=lambda record: record["confidence"])
-    return {
-        "status": worst["status"],
-        "confidence": worst["confidence"],
-        "truncated": any(record["truncated"] for record in organs.values()),
-        "volume_ml": round(sum(record["volume_ml"] for record in organs.values()), 3),
-        "organs": organs,
     }

@@ -34,16 +34,16 @@ class CaseCard:
         name: str,
         record: dict[str, Any],
         scan: Volume,
-        results: Sequence[Segmentation],
+        result: Segmentation,
         reference: Volume | None,
     ) -> CaseCard:
         """Three planes through what was found, or through the whole scan if nothing was, and the surfaces."""
-        found = [(result.surface, result.uncertainty) for result in results if result.uncertainty is not None]
+        found = [(each.surface, own) for each in result.structures.values() if (own := each.uncertainty) is not None]
         points = (torch.cat([surface.vertices for surface, _ in found]) if found else scan.corners).cpu().float()
         low, high = points.aminmax(dim=0)
         width = float((high - low).max()) * (1.4 if found else 1.0)
         masks = [] if reference is None else [("reference", reference)]
-        masks += [("result", result.mask) for result in results]
+        masks.append(("result", result.labels))
         grey, views = scan.with_data(scan.channels[0]), (pictures.AXIAL, pictures.CORONAL, pictures.SAGITTAL)
         drawn = [pictures.slice_picture(grey, masks, view, points.mean(0), width) for view in views]
         if not found:

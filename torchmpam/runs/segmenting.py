@@ -1,34 +1,37 @@
 """Segmenting scans on disk, or refining their predictions, into a folder of masks, meshes, results and a report."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from statistics import fmean
 
 from torchmpam.atlas import Atlas, Segmentation
 from torchmpam.errors import InputError
 from torchmpam.io import write_surface, write_volume
+from torchmpam.io.anatomy import LabelMap
 from torchmpam.io.files import naming
-from torchmpam.metrics import score
+from torchmpam.metrics import dice
 from torchmpam.progress import ForEach, silently
 from torchmpam.runs import default_device
+from torchmpam.runs.atlases import Atlases
 from torchmpam.runs.inputs import InputFiles, Inputs, SegmentingJob
 from torchmpam.runs.ledger import Ledger
-from torchmpam.runs.organs import label_map, label_values, load_atlases
-from torchmpam.runs.records import Record, error_record, joint_record, organ_record
+from torchmpam.runs.records import Record, case_record, error_record
 from torchmpam.runs.report import CaseCard
 
 _GPU_BATCH = 8
 _CASE_ERRORS = (InputError, RuntimeError, MemoryError)
 
-type Results = dict[str, Segmentation]
-
 
 def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> dict[str, Record]:
     """Segment each scan, and return this run's entries of ``results.json``. A bad scan is one of them."""
-    atlases = load_atlases(job.atlas)
-    if len(atlases) > 1 and (job.start or job.predictions or job.points):
-        raise InputError(f"{job.atlas}: holds several atlases, but masks and points are for one organ; give one atlas")
+    atlases = Atlases(job.atlas)
+    if len(atlases.each) > 1 and (job.start or job.predictions or job.points):
+        raise InputError(f"{job.atlas}: holds several atlases, but masks and points are for one; give one atlas")
+    if len(atlases.values) > 1 and job.predictions:
+        raise InputError(f"{job.atlas}: has several structures, but refining is for one; use segment --start")
     if job.batch is not None and job.batch < 1:
         raise InputError(f"a batch must have one scan or more, got {job.batch}")
     run, size = _Run(job, atlases), job.batch or (1 if default_device() == "cpu" else _GPU_BATCH)
@@ -50,9 +53,8 @@ def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> dict[str,
 
 
 class _Run:
-    def __init__(self, job: SegmentingJob, atlases: Mapping[str, Atlas]) -> None:
-        self.job, self.atlases, self.files = job, atlases, InputFiles(job, next(iter(atlases.values())).channels)
-        self.values = label_values(atlases) if job.atlas.is_dir() else dict.fromkeys(atlases, 1)
+    def __init__(self, job: SegmentingJob, atlases: Atlases) -> None:
+        self.job, self.atlases, self.files = job, atlases, InputFiles(job, atlases)
         self.ledger, self.overwrite = Ledger(job.out, list(self.files.scans), job.shard), job.overwrite or job.resume
         self.records: dict[str, Record] = {}
         for name in self.ledger.names if job.resume else ():
@@ -76,40 +78,47 @@ class _Run:
         for (name, inputs), results in zip(batch.items(), outcome[0], strict=True):
             self._write(name, inputs.result(), results, outcome[1] / len(batch))
 
-    def _outcome(self, batch: Mapping[str, Future[Inputs]]) -> tuple[list[Results], float] | str:
+    def _outcome(self, batch: Mapping[str, Future[Inputs]]) -> tuple[list[Segmentation], float] | str:
         """Each case's results and the seconds that all took, or else what went wrong."""
         path = self.files.scans[next(iter(batch))][0]
         try:
             cases, began = [inputs.result() for inputs in batch.values()], time.perf_counter()
             with naming(path):
-                found = [_fit(atlas, cases) for atlas in self.atlases.values()]
+                found = [_fit(atlas, cases) for atlas in self.atlases.each]
+                results = list(map(self.atlases.joined, zip(*found, strict=True)))
         except _CASE_ERRORS as error:
             return str(error) if isinstance(error, InputError) else f"{path}: {error!r}"
-        results = [dict(zip(self.atlases, each, strict=True)) for each in zip(*found, strict=True)]
         return results, time.perf_counter() - began
 
-    def _write(self, name: str, inputs: Inputs, results: Results, seconds: float) -> None:
-        if self.job.atlas.is_dir():
-            labels = label_map({self.values[organ]: result for organ, result in results.items()})
-            record = joint_record(results, self.values, labels)
-        else:
-            (result,) = results.values()
-            labels, record = result.mask, organ_record(result)
-        record["seconds"] = round(seconds, 2)
-        reference, ignored = inputs.reference or (None, None)
-        if reference is not None and reference.data.any():
-            record["dice"] = round(score(labels, reference, ignored=ignored).dice, 4)
-        card = CaseCard.drawn(name, record, inputs.scan, list(results.values()), reference)
+    def _write(self, name: str, inputs: Inputs, result: Segmentation, seconds: float) -> None:
+        record, reference = (
+            case_record(result, self.atlases.is_named) | {"seconds": round(seconds, 2)},
+            inputs.reference,
+        )
+        if reference and reference.classes.data.any():
+            _add_dice(record, result, reference, self.files.is_by_structure)
+        card = CaseCard.drawn(name, record, inputs.scan, result, reference and reference.classes)
         with self.ledger.adding(card, inputs.fingerprint, self.overwrite) as folder:
-            write_volume(labels, folder / _mask_file(name), like=self.files.scans[name][0])
-            for organ, file in self._mesh_files(name).items():
-                if results[organ].surface is not None:
-                    write_surface(results[organ].surface, folder / file)
+            write_volume(result.labels, folder / _mask_file(name), like=self.files.scans[name][0])
+            for structure, file in self._mesh_files(name).items():
+                if (surface := result.structures[structure].surface) is not None:
+                    write_surface(surface, folder / file)
         self.records[name] = record
 
     def _mesh_files(self, name: str) -> dict[str, str]:
-        stems = {organ: f"{name}.{organ}" if self.job.atlas.is_dir() else name for organ in self.atlases}
-        return {organ: f"meshes/{stem}.{self.job.mesh_format}" for organ, stem in stems.items()}
+        stems = {each: f"{name}.{each}" if self.atlases.is_named else name for each in self.atlases.values}
+        return {structure: f"meshes/{stem}.{self.job.mesh_format}" for structure, stem in stems.items()}
+
+
+def _add_dice(record: Record, result: Segmentation, reference: LabelMap, is_by_structure: bool) -> None:
+    """Of all structures together; or of each that the reference or the result has, and their mean."""
+    if not is_by_structure:
+        record["dice"] = round(dice(result.mask, reference.classes, reference.ignored), 4)
+        return
+    for index, (name, finding) in enumerate(result.structures.items()):
+        if not math.isnan(own := dice(finding.mask, *reference.of(index))):
+            record["organs"][name]["dice"] = round(own, 4)
+    record["dice"] = round(fmean([each["dice"] for each in record["organs"].values() if "dice" in each] or [0]), 4)
 
 
 def _mask_file(name: str) -> str:

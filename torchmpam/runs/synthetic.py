@@ -1,4 +1,4 @@
-"""Made-up CT scans of a made-up organ, for the demo and the tests."""
+"""Made-up CT scans of a made-up anatomy, for the demo and the tests."""
 
 import json
 from pathlib import Path
@@ -11,14 +11,24 @@ from torchmpam.geometry.transforms import homogeneous, rotation_matrix
 from torchmpam.geometry.volume import Volume
 from torchmpam.io import write_volume
 
-_FIELD_OF_VIEW = (260.0, 200.0, 190.0)
+STRUCTURES = {"organ": 1, "neighbour": 2, "twin": 4}
+
+_FIELD_OF_VIEW, _SPACING = (260.0, 200.0, 190.0), (2.0, 2.0, 3.0)
 
 
-def synthetic_case(seed: int, spacing: tuple[float, float, float] = (2.0, 2.0, 3.0)) -> tuple[Volume, Volume]:
-    """A scan in HU, and the organ's mask.
+def synthetic_case(seed: int, spacing: tuple[float, float, float] = _SPACING) -> tuple[Volume, Volume]:
+    """A scan in HU, and the mask of its organ alone."""
+    image, labels = synthetic_anatomy(seed, spacing)
+    return image, labels.with_data(labels.data == STRUCTURES["organ"])
+
+
+def synthetic_anatomy(
+    seed: int, spacing: tuple[float, float, float] = _SPACING, lacking: str = ""
+) -> tuple[Volume, Volume]:
+    """A scan in HU, and the label map of its :data:`STRUCTURES`, but for one that it may be ``lacking``.
 
     The organ is a dented ellipsoid of varied size, pose, shape and enhancement, with lesions. It touches a neighbour of
-    nearly its own intensity, and has a look-alike on the other side of the spine.
+    nearly its own intensity, and has a twin, which looks like it, on the other side of the spine.
     """
     generator = torch.Generator().manual_seed(seed)
 
@@ -50,19 +60,27 @@ def synthetic_case(seed: int, spacing: tuple[float, float, float] = (2.0, 2.0, 3
         (organ, enhancement),
         *((organ * ellipsoid(centre + 15 * normal(3), (8, 8, 8), 0.2), 35.0) for _ in range(3)),
     ]
-    voxels = torch.full(shape, -1000.0)
-    for share, intensity in layers:
-        voxels += share * (intensity - voxels)
+    voxels, labels = torch.full(shape, -1000.0), torch.zeros(shape, dtype=torch.uint8)
+    names = {3: "neighbour", 4: "twin", 6: "organ"}
+    for index, (share, intensity) in enumerate(layers):
+        if names.get(index) != lacking:
+            voxels += share * (intensity - voxels)
+            if index <= max(names):  # The lesions are part of the organ.
+                labels.masked_fill_(share > 0.5, STRUCTURES.get(names.get(index, ""), 0))
     voxels += (15 + 3 * normal()) * normal(*shape)
     affine = homogeneous(steps.diag(), 100 * normal(3))
-    return Volume(voxels.round().short(), affine), Volume(organ > 0.5, affine)
+    return Volume(voxels.round().short(), affine), Volume(labels, affine)
 
 
-def write_synthetic_dataset(folder: Path, training: int, test: int) -> None:
-    """In nnU-Net's layout, with the test cases' labels in ``labelsTs``."""
+def write_synthetic_dataset(folder: Path, training: int, test: int, whole: bool = False) -> None:
+    """Of the organ or the ``whole`` anatomy, in nnU-Net's layout, with the test cases' labels in ``labelsTs``."""
     for seed in range(training + test):
-        part, (image, mask) = "Tr" if seed < training else "Ts", synthetic_case(seed)
+        part, (image, labels) = (
+            "Tr" if seed < training else "Ts",
+            (synthetic_anatomy if whole else synthetic_case)(seed),
+        )
         write_volume(image, folder / f"images{part}" / f"case{seed + 1}_0000.nii.gz")
-        write_volume(mask, folder / f"labels{part}" / f"case{seed + 1}.nii.gz")
-    description = {"channel_names": {"0": "CT"}, "labels": {"background": 0, "organ": 1}, "file_ending": ".nii.gz"}
+        write_volume(labels, folder / f"labels{part}" / f"case{seed + 1}.nii.gz")
+    names = {"background": 0} | (STRUCTURES if whole else {"organ": 1})
+    description = {"channel_names": {"0": "CT"}, "labels": names, "file_ending": ".nii.gz"}
     (folder / "dataset.json").write_text(json.dumps(description | {"numTraining": training}, indent=2))

@@ -1,8 +1,6 @@
 """Training an atlas, from a data set to its file."""
 
 import logging
-import re
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -44,25 +42,6 @@ def fit(job: TrainingJob, data: ScanDataModule, folder: Path, cache: Path, for_e
     return module
 
 
-def one_job_a_label(job: TrainingJob) -> list[TrainingJob]:
-    """A job for each of the labels, or else each that the data set names, with ``job.out`` as their folder."""
-    data = ScanDataModule(job.data)
-    labels = job.data.labels or list(data.organ.declared)
-    if not labels:
-        raise InputError(f"{job.data.dataset}: names no labels; give each with --label")
-    names = [re.sub(r"\W+", "-", replace(data.organ, labels=[label]).identity()[0]).strip("-") for label in labels]
-    jobs = [
-        replace(job, data=replace(job.data, labels=(label,)), out=str(Path(job.out, f"{name}.mpam")))
-        for label, name in zip(labels, names, strict=True)
-    ]
-    check_outputs([Path(each.out) for each in jobs], [], job.overwrite or job.resume)
-    return [
-        each
-        for each in jobs
-        if job.overwrite or not Path(each.out).exists() or (_run_folder(each) / CHECKPOINT).exists()
-    ]
-
-
 def _run_folder(job: TrainingJob) -> Path:
     return Path(f"{job.out}.run")
 
@@ -95,7 +74,9 @@ def _fit(module: AtlasModule, data: ScanDataModule, trainer: Trainer, folder: Pa
 
 
 def _is_finished(module: AtlasModule, trainer: Trainer) -> bool:
-    limits = [trainer.max_steps if trainer.max_steps > 0 else module.config.tuning.steps]
+    if not module.stored_steps:
+        return False
+    limits = [trainer.max_steps if trainer.max_steps > 0 else module.planned_steps]
     if trainer.max_epochs and trainer.max_epochs > 0:
         limits.append(trainer.max_epochs * STEPS_AN_EPOCH)
     return module.stored_steps >= min(limits)

@@ -1,4 +1,4 @@
-"""Finding the organ in a scan, and fitting the surface to it."""
+"""Finding an anatomy in a scan, and fitting its surfaces."""
 
 from torchmpam.segmentation.evolution import EvolutionConfig, evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages

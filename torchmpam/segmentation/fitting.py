@@ -8,12 +8,17 @@ import numpy as np
 
 from torchmpam.geometry.surface import Surface
 from torchmpam.priors.appearance.prior import Sampling
+from torchmpam.priors.appearance.region import RegionConfig
+from torchmpam.priors.contact import ContactConfig
 from torchmpam.priors.shape.deformations import ModelDeformation, NormalDeformation
 from torchmpam.priors.shape.forces import ForceConfig, MatchedDeformation, SimplexDeformation
 from torchmpam.priors.shape.model import ShapeModel
 from torchmpam.priors.terms import BoundTerm, Deformation, Search
 from torchmpam.segmentation.evolution import EvolutionConfig
+from torchmpam.segmentation.localisation import LocalisationConfig
 from torchmpam.segmentation.minimiser import minimise
+from torchmpam.segmentation.placement import PlacementConfig
+from torchmpam.segmentation.verdict import ConfidenceConfig
 from torchmpam.settings import Settings
 
 
@@ -55,37 +60,34 @@ class SegmentationConfig(Settings):
     """How a scan is segmented.
 
     Args:
-        convincing: The search for the organ ends at a coarse fit whose signs have this share of the usual strength.
-            The first fit needs a little more.
-        nearby: If the first fit is not convincing, it begins again smaller. If its place is still in doubt, this many
-            around it are tried.
-        elsewhere: And then, how many in other parts of the scan.
-        evolution: The search over pose and shape at each place.
-        stages: The minimiser's stages. The first runs at each place, and the rest at the best.
+        localisation: The search for the anatomy's place and orientation.
+        placement: The fit of all the structures' poses at once.
+        evolution: Hufnagel's search over each structure's pose and shape, after that.
+        stages: The minimiser's stages.
+        region: The context network's part in them.
+        contact: The neighbours' part.
         spring: In a free stage, how firmly a vertex is held, against a sure boundary's pull at a width of one sample.
         tension: And how firmly it is tied to each neighbour.
         forces: The strengths in ``simplex`` and ``matched`` stages.
-        larger: If no place is convincing, how often the best fit may begin again, enlarged, while that improves it.
+        confidence: From a fit's signs to its status.
     """
 
-    convincing: float = 0.7
-    nearby: int = 3
-    elsewhere: int = 2
-    evolution: EvolutionConfig = field(default_factory=EvolutionConfig)
+    localisation: LocalisationConfig = field(default_factory=LocalisationConfig)
+    placement: PlacementConfig = field(default_factory=PlacementConfig)
+    evolution: EvolutionConfig = field(default_factory=lambda: EvolutionConfig(generations=0))
     stages: tuple[Stage, ...] = (
-        Stage(0, 6, 4.0, 1.5, vertices=600),
-        Stage(1, 6, 3.0, 1.2, vertices=1200),
-        Stage(2, 2, 2.5, 1.2, vertices=1500),
+        Stage(0, 3, 3.0, 1.5, vertices=300),
+        Stage(1, 3, 2.5, 1.2, vertices=600),
+        Stage(2, 1, 2.0, vertices=900),
         Stage(2, 2, 2.5, 1.5, moves="free"),
-        Stage(2, 1, 1.5, moves="free", reach=4),
         Stage(2, 1, 1.0, moves="free", reach=3),
     )
+    region: RegionConfig = field(default_factory=RegionConfig)
+    contact: ContactConfig = field(default_factory=ContactConfig)
     spring: float = 0.005
     tension: float = 0.2
     forces: ForceConfig = field(default_factory=ForceConfig)
-    larger: int = 3
-
-    may_be_zero = ("convincing", "nearby", "elsewhere", "larger")
+    confidence: ConfidenceConfig = field(default_factory=ConfidenceConfig)
 
 
 def run_stages(
@@ -105,7 +107,7 @@ def run_stages(
             continue
         scale = min(stage.scale, len(sampling.steps) - 1)
         searches = [Search(scale, min(stage.vertices or count, count), width, stage.reach) for width in stage.widths()]
-        pull = sampling.config.weight / count / sampling.steps[scale] ** 2
+        pull = sampling.spring(Search(scale, count, None))
         deformation = _deformation(stage, shape, surface, pull, config)
         for surface in minimise(deformation, terms, searches):
             yield surface

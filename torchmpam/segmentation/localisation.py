@@ -1,81 +1,95 @@
-"""Finding the organ in a whole scan: by votes from context, by its boundary, or by a rough mask."""
+"""Finding the anatomy in a whole scan, however the patient lies: by votes from context, or by a rough mask."""
 
-from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.errors import InputError
 from torchmpam.geometry.pairwise import kernel_sum
+from torchmpam.geometry.pyramid import Pyramid
 from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.transforms import fit_transform, homogeneous, transform_points
+from torchmpam.geometry.transforms import (
+    fit_transform,
+    homogeneous,
+    quarter_turns,
+    rotation_matrix,
+    scale_of,
+    transform_points,
+)
 from torchmpam.geometry.volume import Volume, world_grid
 from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.priors.appearance.context import NEAR, ContextModel, Whereabouts
-from torchmpam.priors.appearance.prior import AppearancePrior
-from torchmpam.priors.intensity import Scan, interior_points
+from torchmpam.priors.context import NEAR, ContextModel, Whereabouts
+from torchmpam.settings import Settings
 
-# All in organ radii.
-_VOTER_SPACING, _VOTE_WIDTH, _CANDIDATES_APART = 0.5, 0.3, 1.2
-_SWEEP_SPACING = 0.35
-_SWEEP_STEPS, _SWEEP_VERTICES = 5, 48
-_MOST_VOTERS, _SCOUTS, _OVERLAP_POINTS = 1000, 300, 150
-_OVERLAP_SPACINGS = 0.6, 0.25, 0.1
-# Enough to search a whole body for an organ of 3 ml.
-_MOST_POINTS = 5_000_000
-# The context model knows a smaller or a larger patient only if its probes are spread to match.
-_PATIENT_SIZES, _MOST_STRETCH = (1 / 1.2, 1.0, 1.2), 1.13
-_SIZE_SHARPNESS = 4  # A size counts by the weight of the points that agree on its pose, to this power.
-# The expected error of a position is never trusted below this.
-_LEAST_ERROR = 0.05
+_MOST_POINTS = 625_000  # Enough to search a whole body for an organ of 3 ml.
+_LEAST_POINTS, _VOTERS, _WITNESSES_A_SIDE, _REWEIGHTINGS = 400, 100, 8, 4
+_OVERLAP_POINTS, _OVERLAP_SPACINGS = 150, (0.6, 0.25, 0.1)
+
+
+@dataclass(frozen=True)
+class LocalisationConfig(Settings):
+    """The search for the anatomy. Lengths are in its radii.
+
+    Args:
+        any_orientation: Whether the patient may lie any way. If not, it is as the header says, to about 30°.
+        turned_share: What the votes for another orientation than the header's count,
+        turned_cost: and how many it then loses, of the 10 to 50 that a good pose has. An organ's twin, upside down, can look
+            much like it, so the header is overruled only by ample evidence.
+        candidates: How many peaks of the votes are looked at closely.
+        rivals: At how many of those, at most, the structures are placed.
+        rival_share: The share of the best one's votes that another needs for that.
+        vote_width: How close votes must be to agree.
+        least_error: A vote's expected error is never trusted below this.
+        sizes: The sizes of patient that the context network is asked for.
+        most_stretch: By what factor the anatomy's size may differ from the patient's.
+    """
+
+    any_orientation: bool = True
+    turned_share: float = 0.6
+    turned_cost: float = 2.0
+    candidates: int = 10
+    rivals: int = 3
+    rival_share: float = 0.3
+    vote_width: float = 0.3
+    least_error: float = 0.08
+    sizes: tuple[float, ...] = (0.83, 1.0, 1.2)
+    most_stretch: float = 1.1
+
+    may_be_zero = ("turned_cost",)
 
 
 def voted_poses(
-    context: ContextModel, levels: Sequence[Volume], radius: float, near: Tensor | None = None
-) -> Iterator[Tensor]:
-    """The likeliest ``(4, 4)`` poses of the reference in a whole scan, or ``near`` a point of the organ, best first.
+    context: ContextModel, pyramid: Pyramid, radius: float, config: LocalisationConfig, near: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The likely ``(H, 4, 4)`` similarities from the anatomy's frame to a scan, and the ``(H,)`` votes for each.
 
-    Points all over the scan say where they lie relative to the organ, and so vote for its centre. Around each peak of
-    the votes, a denser set of points then gives a whole affine pose.
+    For each way in which the patient may lie, points all over the scan vote for the anatomy's centre. Around the best
+    peaks of those votes, denser points are regressed on the positions that they report.
+    Only poses ``near`` a point of the anatomy count, if one is given.
     """
-    grid = world_grid(levels[0].corners.to(levels[0].data), _VOTER_SPACING * radius)
-    if grid.data.numel() > _MOST_POINTS:
-        extent = " x ".join(f"{size:.0f}" for size in grid.corners[-1] - grid.corners[0])
-        raise InputError(f"the scan spans {extent} mm, too much for an organ of radius {radius:.0f} mm; check its unit")
-    points = _promising(context, levels, grid.points(), near)
-    said = context.survey(levels, points)
-    weights, voters = (_trust(said) * levels[0].contains(points)).topk(min(_MOST_VOTERS, len(points)))
-    votes = (points - radius * said.position)[voters]
-    density = kernel_sum(votes, votes, weights[:, None], _VOTE_WIDTH * radius)[:, 0]
+    turns = _orientations(config).to(pyramid.values)
+    shares = config.turned_share ** _turnedness(turns)
+    points = pyramid.snapped(_scouts(pyramid.grids[0], radius))
+    said = context.survey(pyramid, points.expand(len(turns), -1, -1), turns[:, None])
+    trust = _trust(said, config) * pyramid.grids[0].contains(points)
+    weights, voters = trust.topk(min(_VOTERS, len(points)))
+    votes = (points - radius * said.position @ turns.mT).take_along_dim(voters[..., None], 1)
+    density = kernel_sum(votes, votes, weights[..., None], 2 * config.vote_width * radius)[..., 0] * shares[:, None]
     if near is not None:  # With no vote in reach, the point itself is the centre.
-        density = density * ((votes - near).norm(dim=1) < NEAR * radius)
-        votes, density = torch.cat([near[None], votes]), torch.cat([torch.zeros_like(near[:1]), density])
-    return (_pose_at(context, levels, centre, radius) for centre in _peaks(votes, density, _CANDIDATES_APART * radius))
-
-
-def swept_poses(appearance: AppearancePrior, scan: Scan, centre: Tensor) -> Iterator[Tensor]:
-    """Upright ``(4, 4)`` poses around a centre, best first, by how well the appearance prior likes their boundaries.
-
-    An organ's surroundings say only roughly where it is, above all if they were learned from one scan.
-    """
-    reference = appearance.reference
-    radius = float(reference.radius())
-    line = torch.arange(-_SWEEP_STEPS, _SWEEP_STEPS + 1).to(centre) * _SWEEP_SPACING * radius
-    shifts = torch.cartesian_prod(line, line, line)
-    centres = centre + shifts[shifts.norm(dim=1) <= 1.05 * line[-1]]
-    view = appearance.bind(scan, reference.with_vertices(2.2 * reference.vertices + centre))
-    points, normals = centres[:, None] + reference.vertices[:_SWEEP_VERTICES], reference.normals()[:_SWEEP_VERTICES]
-    inner = view.levels[0].sample(centres[:, None] + interior_points(reference, _SWEEP_VERTICES))
-    organs = inner.median(1, keepdim=True).values.expand(-1, len(normals), -1)
-    costs = view.search(0, points, normals.expand_as(points), organs, reach=4).mean_cost(2.0)
-    upright = torch.eye(3).to(centre)
-    return (homogeneous(upright, best) for best in _peaks(centres, (-costs).exp(), 2.1 * _SWEEP_SPACING * radius))
-
-
-def resized(pose: Tensor, factor: float) -> Tensor:
-    """A ``(4, 4)`` pose, scaled about the organ's centre."""
-    return homogeneous(factor * pose[:3, :3], pose[:3, 3])
+        votes = torch.cat([near.expand(len(turns), 1, 3), votes], 1)
+        density = torch.cat([1e-9 * shares[:, None], density], 1) * ((votes - near).norm(dim=-1) < NEAR * radius)
+    density[0, density[0].argmax(0, keepdim=True)] += density.max()  # The header's orientation is always tried.
+    ways, centres = _peaks(votes, density, radius, config.candidates)
+    poses, supports = _regressed(context, pyramid, homogeneous(turns[ways], centres), radius, config)
+    poses[:, :3, :3] /= scale_of(poses)[:, None, None]
+    turned = _turnedness(poses[:, :3, :3])
+    poses = _rivals(poses, supports * config.turned_share**turned - config.turned_cost * turned, radius, config)
+    sized = poses[:, None] * poses.new_tensor([[size, size, size, 1] for size in config.sizes])[:, None]
+    fitted, supports = _regressed(context, pyramid, sized, radius, config)
+    # The mean of each place's poses, which favours the sizes that many points agree on.
+    means = ((4 * supports.log()).softmax(1)[..., None, None] * fitted).sum(1)
+    return means, supports.amax(1)
 
 
 def overlapping_pose(reference: Surface, mask: Volume) -> Tensor:
@@ -99,58 +113,81 @@ def _some(points: Tensor) -> Tensor:
     return points[torch.linspace(0, len(points) - 1, _OVERLAP_POINTS, dtype=torch.float64, device=points.device).long()]
 
 
-def _promising(context: ContextModel, levels: Sequence[Volume], lattice: Tensor, near: Tensor | None) -> Tensor:
-    """The voters of an ``(X, Y, Z, 3)`` lattice: in a large one, those beside the best of every eighth point."""
-    if lattice.numel() <= 3 * 8 * _SCOUTS or near is not None:
-        return lattice.view(-1, 3)
-    scouts = lattice[::2, ::2, ::2]
-    odds = context.survey(levels, scouts.reshape(-1, 3)).near.view(scouts.shape[:3])
-    chosen = torch.zeros_like(lattice[..., 0])
-    chosen[::2, ::2, ::2] = odds >= odds.flatten().topk(_SCOUTS).values[-1]
-    return lattice[F.max_pool3d(chosen[None], 3, 1, 1)[0] > 0]
+def _orientations(config: LocalisationConfig) -> Tensor:
+    """``(T, 3, 3)`` the quarter turns, and eighths: all about the long axis, and from upright about the other two."""
+    if not config.any_orientation:
+        return torch.eye(3)[None]
+    eighths = [[0, 0, n] for n in (-3, -1, 1, 3)] + [[1, 0, 0], [-1, 0, 0], [0, 1, 0], [0, -1, 0]]
+    return torch.cat([quarter_turns(), rotation_matrix(torch.pi / 4 * torch.tensor(eighths))])
 
 
-def _peaks(points: Tensor, heights: Tensor, apart: float) -> Iterator[Tensor]:
-    """The highest of ``(N, 3)`` points, then the highest that is not near it, and so on without end."""
-    while True:
-        yield (peak := points[heights.argmax(0, keepdim=True)][0])
-        heights = heights * ((points - peak).norm(dim=1) > apart)
+def _cosines(turns: Tensor) -> Tensor:
+    return (turns.diagonal(dim1=-2, dim2=-1).sum(-1) - 1) / 2
 
 
-def _trust(said: Whereabouts) -> Tensor:
-    return said.near.sigmoid() / (1 + (said.log_error.exp() / _LEAST_ERROR).square())
+def _turnedness(turns: Tensor) -> Tensor:
+    """From 0 within about 35° of the header's orientation, to 1 from a right angle on."""
+    return (1 - _cosines(turns) / 0.8).clamp(0, 1)
 
 
-def _pose_at(context: ContextModel, levels: Sequence[Volume], centre: Tensor, radius: float) -> Tensor:
-    """The mean of the poses near a centre in patients of each size, which favours those that many points agree on."""
-    fits = [_regressed(context, levels, centre, radius, size) for size in _PATIENT_SIZES]
-    poses, supports = (torch.stack(each) for each in zip(*fits, strict=True))
-    return ((_SIZE_SHARPNESS * supports.log()).softmax(0)[:, None, None] * poses).sum(0).to(centre)
+def _rivals(poses: Tensor, supports: Tensor, radius: float, config: LocalisationConfig) -> Tensor:
+    """The best of some rigid poses, and those that lie likewise but elsewhere, with a fair share of its support."""
+    on_cpu, supports = poses.cpu(), supports.cpu()
+    best, *others = supports.argsort(descending=True).tolist()
+    chosen = [best]
+    for index in others:
+        moves = on_cpu[chosen].inverse() @ on_cpu[index]
+        is_rival = (moves[:, :3, 3].norm(dim=1) > radius).all() and _cosines(moves[0, :3, :3]) > 0.5
+        if is_rival and supports[index] >= config.rival_share * supports[best]:
+            chosen.append(index)
+    return poses[chosen[: config.rivals]]
+
+
+def _scouts(scan: Volume, radius: float) -> Tensor:
+    """``(N, 3)`` points all over a scan, at most a radius apart."""
+    low, high = scan.corners.aminmax(dim=0)
+    extent = (high - low).clamp_min(radius)
+    if extent.prod() > _MOST_POINTS * radius**3:
+        span = " x ".join(f"{size:.0f}" for size in high - low)
+        raise InputError(f"the scan spans {span} mm, too much for an anatomy of radius {radius:.0f} mm; check its unit")
+    spacing = min(radius, float(extent.prod() / _LEAST_POINTS) ** (1 / 3))
+    lines = [((torch.arange(count) + 0.5) / count) for count in (extent / spacing).round().tolist()]
+    return low.lerp(high, torch.cartesian_prod(*lines).double()).to(scan.data)
+
+
+def _trust(said: Whereabouts, config: LocalisationConfig) -> Tensor:
+    return said.near.sigmoid() / (1 + (said.log_error.exp() / config.least_error).square())
+
+
+def _peaks(votes: Tensor, heights: Tensor, apart: float, count: int) -> tuple[Tensor, Tensor]:
+    """The rows and places of the highest of ``(T, N, 3)`` votes, no two of which are close in one row."""
+    rows, peaks = torch.arange(len(votes), device=votes.device)[:, None].expand_as(heights).flatten(), []
+    votes, heights = votes.flatten(0, 1), heights.flatten()
+    for _ in range(count):
+        peaks.append(peak := heights.argmax(0, keepdim=True))
+        heights = heights * ((rows != rows[peak]) | ((votes - votes[peak]).norm(dim=1) > apart))
+    return rows[torch.cat(peaks)], votes[torch.cat(peaks)]
 
 
 def _regressed(
-    context: ContextModel, levels: Sequence[Volume], centre: Tensor, radius: float, size: float
+    context: ContextModel, pyramid: Pyramid, poses: Tensor, radius: float, config: LocalisationConfig
 ) -> tuple[Tensor, Tensor]:
-    """A robust affine regression of points near a centre on the positions that they report, and its total weight."""
-    radius *= size
-    line = torch.linspace(-1.4 * radius, 1.4 * radius, 8, dtype=centre.dtype, device=centre.device)
-    points = centre + torch.cartesian_prod(line, line, line)
-    said = context.survey(levels, points, size * torch.eye(3).to(centre))
-    positions, trust = radius * said.position, _trust(said) * levels[0].contains(points) + 1e-9
+    """Better ``(..., 4, 4)`` poses, by robust regression, and the ``(...,)`` weight of the points that agree."""
+    line = torch.linspace(-1.3 * radius, 1.3 * radius, _WITNESSES_A_SIDE, dtype=poses.dtype, device=poses.device)
+    points = pyramid.snapped(transform_points(poses, torch.cartesian_prod(line, line, line)))
+    said = context.survey(pyramid, points, poses[..., None, :3, :3])
+    trust = _trust(said, config) * pyramid.grids[0].contains(points) + 1e-9
     # These small decompositions would each make a GPU wait, so they run on the CPU.
-    placed, positions, points, trust = (each.cpu() for each in (centre + positions, positions, points, trust))
-    for _ in range(5):
-        weights = trust / (1 + ((placed - points).norm(dim=1) / (_VOTE_WIDTH * radius)).square()).square()
-        pose = _bounded_affine(positions, points, weights)
-        placed = transform_points(pose, positions)
-    return resized(pose, size), weights.sum()
-
-
-def _bounded_affine(source: Tensor, target: Tensor, weights: Tensor) -> Tensor:
-    """A rotation after a stretch of limited size: where the votes are noise, a free fit may be flat or mirrored."""
-    rotation = fit_transform(source, target, "rigid", weights)[:3, :3]
-    # The source is the noisy side, so the regression runs towards it.
-    strain = fit_transform(target, source, "affine", weights)[:3, :3] @ rotation
-    shrinkages, axes = torch.linalg.eigh((strain + strain.mT) / 2)
-    linear = rotation @ (axes / shrinkages.clamp(1 / _MOST_STRETCH, _MOST_STRETCH)) @ axes.mT
-    return homogeneous(linear, (weights / weights.sum()) @ (target - source @ linear.mT))
+    fitted, positions, points, trust = (each.cpu() for each in (poses, radius * said.position, points, trust))
+    sizes = scale_of(fitted)
+    for _ in range(_REWEIGHTINGS):
+        misses = (transform_points(fitted, positions) - points).norm(dim=-1) / (config.vote_width * radius)
+        weights = trust / (1 + misses.square()).square()
+        # The reported positions are the noisy side, so the regression runs towards them.
+        linear = fit_transform(points, positions, "similarity", weights)[..., :3, :3].mT
+        shrinkage = linear[..., 0].norm(dim=-1).clamp_min(1e-6)
+        size = (1 / shrinkage).clamp(sizes / config.most_stretch, sizes * config.most_stretch)
+        linear = fit_transform(positions, points, "rigid", weights)[..., :3, :3] * size[..., None, None]
+        shares = weights[..., None] / weights.sum(-1)[..., None, None]
+        fitted = homogeneous(linear, (shares * (points - positions @ linear.mT)).sum(-2))
+    return fitted.to(poses), weights.sum(-1).to(poses)

@@ -12,13 +12,14 @@ from torchmpam.geometry.resampling import downsample
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
+from torchmpam.priors import Structure
 from torchmpam.priors.appearance.outline import Outline
 from torchmpam.priors.appearance.prior import View
 from torchmpam.priors.shape.plausibility import plausibility
 from torchmpam.segmentation.fitting import Stage, run_stages
 from torchmpam.segmentation.localisation import overlapping_pose
-from torchmpam.segmentation.segmenter import Attempt, Fit, Segmenter, Subject
-from torchmpam.segmentation.verdict import Verdict
+from torchmpam.segmentation.segmenter import Attempt, Fit, Segmenter
+from torchmpam.segmentation.verdict import Signs, Verdict
 from torchmpam.settings import Settings
 
 _TRACING = (
@@ -49,24 +50,24 @@ class RefinementConfig(Settings):
     patch: float = 0.1
 
 
-def refine(segmenter: Segmenter, subject: Subject, prediction: Volume, config: RefinementConfig) -> tuple[Fit, Tensor]:
-    """Fit to a scan and to a boolean mask on its grid that is not empty.
+def refine(segmenter: Segmenter, scan: Volume, prediction: Volume, config: RefinementConfig) -> tuple[Fit, Tensor]:
+    """Fit one structure to a scan and to a boolean mask on its grid that is not empty.
 
     Returns:
         The fit, and the ``(V,)`` belief in the prediction at each vertex, from 0 to 1.
     """
-    shape, sampling = segmenter.shape, segmenter.appearance.sampling
-    attempt, verdict = _own_fit(segmenter, subject, prediction, config)
-    own, outline = attempt.path[-1], _outline(segmenter, prediction, attempt.path[-1])
-    *_, traced = run_stages(own, _TRACING, shape, sampling, [outline], segmenter.config)
+    shape, appearance = segmenter.structures[0].shape_prior, segmenter.structures[0].appearance_prior
+    attempt, signs = _own_fit(segmenter, scan, prediction, config)
+    own, outline = attempt.surface, _outline(segmenter.structures[0], prediction, attempt.surface)
+    *_, traced = run_stages(own, _TRACING, shape, appearance.sampling, [outline], segmenter.config)
     # An atlas that doubts its own fit is in no position to overrule anyone. But an odd shape may be the patient's, so
     # it counts only as far as the prediction's is less odd.
-    verdict = verdict._replace(shape=verdict.shape / min(1, float(plausibility(shape, traced))))
-    doubt = 1 - _belief(own, traced, View(segmenter.appearance, attempt.levels), config)
-    belief = 1 - verdict.confidence * doubt
+    signs = signs._replace(shape=signs.shape / min(1, float(plausibility(shape, traced))))
+    doubt = 1 - _belief(own, traced, View(appearance, attempt.levels), config)
+    belief = 1 - Verdict.of(signs, segmenter.config.confidence).confidence * doubt
     # Should the last of these be tangled beyond repair, an earlier one serves.
     blends = [own.with_vertices(own.vertices.lerp(traced.vertices, belief[:, None] * n / 8)) for n in range(1, 9)]
-    return segmenter.judge([attempt._replace(path=attempt.path + blends)])[0], belief
+    return segmenter.judge(0, attempt._replace(path=attempt.path + blends)), belief
 
 
 def with_detail(mask: Volume, surface: Surface, prediction: Volume, belief: Tensor, config: RefinementConfig) -> Volume:
@@ -86,28 +87,30 @@ def with_detail(mask: Volume, surface: Surface, prediction: Volume, belief: Tens
     return detailed
 
 
-def _own_fit(
-    segmenter: Segmenter, subject: Subject, prediction: Volume, config: RefinementConfig
-) -> tuple[Attempt, Verdict]:
+def _own_fit(segmenter: Segmenter, scan: Volume, prediction: Volume, config: RefinementConfig) -> tuple[Attempt, Signs]:
     """The atlas's answer, begun at the prediction; or elsewhere, if that place is poor and another is convincing."""
-    reference, stages = segmenter.shape.reference, segmenter.config.stages
-    start = reference.transformed(overlapping_pose(reference, prediction))
-    (attempt,) = segmenter.placed([subject], [start])
-    guide = replace(_outline(segmenter, prediction, start), share=config.guidance)
-    (attempt,) = segmenter.advance([attempt._replace(terms=[guide])], stages[:1])
-    attempts = segmenter.advance(segmenter.placed([subject], attempt.path[-1:]), stages)
-    attempts[0].path.insert(0, start)
-    (verdict,) = segmenter.verdicts(attempts)
-    if verdict.status != "ok":
-        elsewhere = segmenter.advance(segmenter.locate([subject]), stages[1:])
-        (other,) = segmenter.verdicts(elsewhere)
-        if other.status == "ok":
-            return elsewhere[0], other
-    return attempts[0], verdict
+    (structure,), stages = segmenter.structures, segmenter.config.stages
+    reference = structure.shape_prior.reference
+
+    def finished(attempt: Attempt) -> tuple[Attempt, Signs]:
+        ((attempt,),) = segmenter.advance([[attempt._replace(terms=())]], stages)
+        return attempt, segmenter.signs(0, attempt)
+
+    def is_ok(signs: Signs) -> bool:
+        return Verdict.of(signs, segmenter.config.confidence).status == "ok"
+
+    (attempt,) = segmenter.begin(scan, {0: reference.transformed(overlapping_pose(reference, prediction))})
+    guide = replace(_outline(structure, prediction, attempt.surface), share=config.guidance)
+    here = finished(*segmenter.advance([[attempt._replace(terms=[guide])]], stages[:1])[0])
+    if is_ok(here[1]):
+        return here
+    elsewhere = finished(*segmenter.begin(scan, {}))
+    return elsewhere if is_ok(elsewhere[1]) else here
 
 
-def _outline(segmenter: Segmenter, prediction: Volume, near: Surface) -> Outline:
-    sampling, box = segmenter.appearance.sampling, prediction.around(near.vertices, 1.5 * segmenter.shape.radius)
+def _outline(structure: Structure, prediction: Volume, near: Surface) -> Outline:
+    sampling = structure.appearance_prior.sampling
+    box = prediction.around(near.vertices, 1.5 * structure.shape_prior.radius)
     return Outline(downsample(box, sampling.steps[-1]).to(near.vertices.dtype), sampling)
 
 

@@ -1,176 +1,192 @@
-"""The whole search in a batch of scans: candidate places, the evolutionary search, the minimiser, and the verdict."""
+"""The whole search: where the anatomy is, how its structures lie, each surface from coarse to fine, and the verdict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from itertools import islice
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.geometry.intersections import untangle
-from torchmpam.geometry.surface import Surface, stacked, unbatched
-from torchmpam.geometry.transforms import fit_transform
-from torchmpam.geometry.volume import Volume, stacked_levels
-from torchmpam.priors.appearance.context import ContextModel
-from torchmpam.priors.appearance.prior import AppearancePrior, View
-from torchmpam.priors.intensity import Scan
-from torchmpam.priors.shape.model import ShapeModel
+from torchmpam.geometry.pyramid import Pyramid
+from torchmpam.geometry.surface import Surface, stacked
+from torchmpam.geometry.transforms import fit_transform, transform_points
+from torchmpam.geometry.volume import Volume, VolumeBatch, stacked_levels
+from torchmpam.priors import Arrangement, ContextModel, EnergyTerm, Scan, Structure
+from torchmpam.priors.appearance.prior import View
+from torchmpam.priors.appearance.region import Region, lift
+from torchmpam.priors.contact import Contact
 from torchmpam.priors.shape.plausibility import plausibility
-from torchmpam.priors.terms import BoundTerm, EnergyTerm, side_by_side
+from torchmpam.priors.shape.thickness import Thickness
+from torchmpam.priors.terms import BoundTerm, side_by_side
+from torchmpam.segmentation import verdict
+from torchmpam.segmentation.beliefs import Beliefs
 from torchmpam.segmentation.evolution import evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
-from torchmpam.segmentation.localisation import resized, swept_poses, voted_poses
-from torchmpam.segmentation.signs import Signs, vertex_uncertainty
-from torchmpam.segmentation.verdict import Verdict
-
-_SMALLER, _LARGER = 0.75, 1.2
-# The earlier start is the likelier, so a later one must beat it by this factor: a leak can raise the merit a little.
-_CLEAR_LEAD = 1.05
-_UNRIVALLED = 1.15  # A first fit has beaten no other, so it must be this much more convincing.
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A scan, and what else is known of the organ in it."""
-
-    scan: Scan
-    context_spacings: Sequence[float]
-    terms: Sequence[EnergyTerm] = ()
-    near: Tensor | None = None
-    """``(3,)`` a point in or on the organ."""
-
-    @cached_property
-    def context_levels(self) -> list[Volume]:
-        return self.scan.pyramid(self.context_spacings)
+from torchmpam.segmentation.localisation import voted_poses
+from torchmpam.segmentation.placement import place
+from torchmpam.segmentation.verdict import WITNESSES, Signs, Verdict
 
 
 class Attempt(NamedTuple):
-    """A fit under way in one scan."""
+    """A fit under way, of one structure in one scan."""
 
-    subject: Subject
-    path: list[Surface]
+    scan: Scan
+    beliefs: Beliefs
+    odds: Volume
+    """The structure's own, around it."""
+    lift: Tensor
     levels: Sequence[Volume]
     """The appearance prior's pyramid around it."""
-    terms: Sequence[BoundTerm]
-    """The subject's own."""
+    path: list[Surface]
+    terms: Sequence[BoundTerm] = ()
+    """The user's."""
+
+    @property
+    def surface(self) -> Surface:
+        return self.path[-1]
+
+    def adding(self, terms: Sequence[EnergyTerm]) -> Attempt:
+        return self._replace(terms=[*self.terms, *(term.bind(self.scan, self.surface) for term in terms)])
+
+
+type Attempts = list[Attempt]
+"""One for each structure of a scan."""
 
 
 class Fit(NamedTuple):
     """A final surface, and what speaks for it."""
 
     surface: Surface
+    signs: Signs
     verdict: Verdict
     uncertainty: Tensor
-
-
-class _Trial(NamedTuple):
-    attempt: Attempt
-    verdict: Verdict
+    odds: Volume
 
 
 @dataclass(frozen=True)
 class Segmenter:
-    """The priors at work. Each method takes a list with an item for each scan, and runs them as one batch."""
+    """The priors at work."""
 
-    shape: ShapeModel
-    appearance: AppearancePrior
+    structures: Sequence[Structure]
     context: ContextModel
+    arrangement: Arrangement
     config: SegmentationConfig
-    expected: Signs
-    """Of a new scan."""
 
-    def subject(self, scan: Scan, terms: Sequence[EnergyTerm] = (), near: Tensor | None = None) -> Subject:
-        return Subject(scan, self.context.spacings, terms, near)
+    def begin(self, volume: Volume, starts: Mapping[int, Surface], near: Tensor | None = None) -> Attempts:
+        """Place each structure in a scan.
 
-    def placed(self, subjects: Sequence[Subject], starts: Sequence[Surface]) -> list[Attempt]:
-        """Attempts at surfaces that have the reference's topology."""
-        return [
-            Attempt(
-                subject,
-                [start],
-                self.appearance.sampling.pyramid(subject.scan, start),
-                [term.bind(subject.scan, start) for term in subject.terms],
-            )
-            for subject, start in zip(subjects, starts, strict=True)
-        ]
-
-    def begin(self, subjects: Sequence[Subject], starts: Sequence[Surface]) -> list[Attempt]:
-        """The first stage, from such surfaces."""
-        return self.advance(self.placed(subjects, starts), self.config.stages[:1])
-
-    def locate(self, subjects: Sequence[Subject]) -> list[Attempt]:
-        """The first stage, at the best place in each scan.
-
-        Starts are tried until the best is convincing, which usually takes one or two.
+        Args:
+            volume: The scan.
+            starts: For some structures, by their number, a surface with the reference's topology to begin from.
+            near: ``(3,)`` a point in or on the anatomy.
         """
-        trials: list[list[_Trial]] = [[] for _ in subjects]
-        pending = {index: self._candidates(subject, trials[index]) for index, subject in enumerate(subjects)}
-        while poses := {index: pose for index, rest in pending.items() if (pose := next(rest, None)) is not None}:
-            attempts = self._evolved([subjects[index] for index in poses], torch.stack(list(poses.values())))
-            for index, attempt, verdict in zip(poses, attempts, self.verdicts(attempts), strict=True):
-                trials[index].append(_Trial(attempt, verdict))
-                needed = self.config.convincing * (_UNRIVALLED if len(trials[index]) == 1 else 1)
-                if _best(trials[index]).verdict.strength >= needed:
-                    del pending[index]
-        return [_best(own).attempt for own in trials]
+        arrangement, references = self.arrangement, [each.shape_prior.reference for each in self.structures]
+        pyramid = self.context.pyramid(self.context.scan(volume))
+        if len(starts) == len(references):
+            surfaces = [starts[index] for index in range(len(references))]
+            maps = arrangement.maps(references, surfaces).detach()
+            points = transform_points(maps, arrangement.points[:, 0])
+            # One structure may be turned by itself, but several only with the patient.
+            pose = fit_transform(arrangement.points[:, 0].flatten(0, 1), points.flatten(0, 1), "rigid")
+            warp = pose[:3, :3] if len(references) > 1 else torch.eye(3).to(pose)
+            beliefs = Beliefs.around(self.context, pyramid, warp, points, arrangement.radius, self.config.region)
+        else:
+            beliefs, maps = self._sought(pyramid, next(iter(starts.values())).vertices.mean(0) if starts else near)
+            surfaces = [starts.get(index, each) for index, each in enumerate(arrangement.surfaces(references, maps))]
+        beliefs = beliefs.expecting(arrangement, arrangement.maps(references, surfaces))
+        return [self._attempt(index, volume, beliefs, each, index in starts) for index, each in enumerate(surfaces)]
 
-    def advance(self, attempts: Sequence[Attempt], stages: Sequence[Stage]) -> list[Attempt]:
-        """The attempts after more stages."""
-        terms: list[BoundTerm] = [self.view(attempts), *side_by_side([attempt.terms for attempt in attempts])]
-        path = run_stages(_latest(attempts), stages, self.shape, self.appearance.sampling, terms, self.config)
-        return _extended(attempts, list(path))
+    def advance(self, scans: Sequence[Attempts], stages: Sequence[Stage]) -> list[Attempts]:
+        """The attempts after more stages. Scans are a batch, and structures see each other as each stage begins."""
+        for stage in stages if scans else ():
+            contacts, advanced = [self._contacts(attempts) for attempts in scans], []
+            for index, (structure, *attempts) in enumerate(zip(self.structures, *scans, strict=True)):
+                own = [[*each.terms, *others[index]] for each, others in zip(attempts, contacts, strict=True)]
+                terms: list[BoundTerm] = [self.view(index, attempts), self._thickness(structure), *side_by_side(own)]
+                start = stacked([attempt.surface for attempt in attempts])
+                priors = structure.shape_prior, structure.appearance_prior.sampling
+                advanced.append(_extended(attempts, list(run_stages(start, [stage], *priors, terms, self.config))))
+            scans = [list(attempts) for attempts in zip(*advanced, strict=True)]
+        return list(scans)
 
-    def finish(self, attempts: Sequence[Attempt]) -> list[Fit]:
-        """The stages after the first, and the verdict."""
-        return self.judge(self.advance(attempts, self.config.stages[1:]))
+    def judge(self, index: int, attempt: Attempt) -> Fit:
+        """Free a structure's surface of self-intersections, and weigh it."""
+        attempt = attempt._replace(path=[untangle(attempt.path)])
+        signs, view = self.signs(index, attempt), self.view(index, [attempt])
+        uncertainty = verdict.vertex_uncertainty(view.evidence(stacked(attempt.path), len(view.levels) - 1))[0]
+        return Fit(attempt.surface, signs, Verdict.of(signs, self.config.confidence), uncertainty, attempt.odds)
 
-    def judge(self, attempts: Sequence[Attempt]) -> list[Fit]:
-        """Free the surfaces of self-intersections, and weigh them."""
-        attempts = [attempt._replace(path=[untangle(attempt.path)]) for attempt in attempts]
-        view, surfaces = self.view(attempts), _latest(attempts)
-        uncertainties = vertex_uncertainty(view.evidence(surfaces, len(view.levels) - 1))
-        return list(map(Fit, unbatched(surfaces), self.verdicts(attempts), uncertainties, strict=True))
+    def signs(self, index: int, attempt: Attempt) -> Signs:
+        structure, surface, beliefs = self.structures[index], attempt.surface, attempt.beliefs
+        points, usual = surface.vertices[:WITNESSES], structure.shape_prior.mean[:WITNESSES]
+        positions = transform_points(self.arrangement.poses[index], usual) / self.arrangement.radius
+        said = self.context.survey(beliefs.pyramid, points, beliefs.warp)
+        signs = (
+            verdict.region_sign(surface, attempt.odds),
+            verdict.place_sign(said, positions, attempt.scan.volume.contains(points)),
+            verdict.boundary_sign(stacked([surface]), self.view(index, [attempt]))[0] / structure.summary.boundary,
+            plausibility(structure.shape_prior, surface),
+        )
+        return Signs(*torch.stack(signs).tolist())
 
-    def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        surfaces, levels = _latest(attempts), stacked_levels([attempt.subject.context_levels for attempt in attempts])
-        signs = Signs.of(surfaces, self.view(attempts), self.context, levels)
-        shapes = plausibility(self.shape, surfaces).tolist()
-        return [Verdict(*own.over(self.expected), shape) for own, shape in zip(signs, shapes, strict=True)]
+    def view(self, index: int, attempts: Sequence[Attempt]) -> View:
+        """A structure's appearance and region terms, in a batch of scans."""
+        odds, lifts = VolumeBatch([each.odds for each in attempts]), torch.stack([each.lift for each in attempts])
+        region = Region(odds, lifts, self._cell(index), self.config.region)
+        levels, up = stacked_levels([each.levels for each in attempts]), [each.beliefs.warp[:, 2] for each in attempts]
+        return View(self.structures[index].appearance_prior, levels, F.normalize(torch.stack(up), dim=-1), region)
 
-    def view(self, attempts: Sequence[Attempt]) -> View:
-        return View(self.appearance, stacked_levels([attempt.levels for attempt in attempts]))
+    def _sought(self, pyramid: Pyramid, near: Tensor | None) -> tuple[Beliefs, Tensor]:
+        """The beliefs and the bodies' maps, at whichever of the voted poses gives the least energy."""
+        arrangement, config, rivals = self.arrangement, self.config, []
+        with torch.no_grad():
+            poses, votes = voted_poses(self.context, pyramid, arrangement.radius, config.localisation, near)
+        for pose, own in zip(poses, votes, strict=True):
+            points = transform_points(pose, arrangement.points[:, 0])
+            beliefs = Beliefs.around(self.context, pyramid, pose[:3, :3], points, arrangement.radius, config.region)
+            with torch.no_grad():
+                maps, energy = place(arrangement, beliefs.probabilities(), pose, config.placement)
+            rivals.append((float(energy - config.placement.votes * len(maps) * own.log()), beliefs, maps))
+        return min(rivals, key=lambda rival: rival[0])[1:]
 
-    def _candidates(self, subject: Subject, trials: Sequence[_Trial]) -> Iterator[Tensor]:
-        """Poses to start from. The caller adds the outcome of each to ``trials`` before it asks for the next."""
-        voted = voted_poses(self.context, subject.context_levels, self.shape.radius, subject.near)
-        yield (first := next(voted))
-        # Too large a start may swallow a neighbour. Too small a one may stop at a fissure, and miss the lobe beyond.
-        yield resized(first, _SMALLER)
-        if not _best(trials).verdict.is_in_place:
-            yield from islice(swept_poses(self.appearance, subject.scan, first[:3, 3]), self.config.nearby)
-            yield from islice(voted, self.config.elsewhere)
-        for _ in range(self.config.larger if _best(trials).verdict.status != "not_found" else 0):
-            fit = _best(trials).attempt.path[-1]
-            yield resized(fit_transform(self.shape.mean, fit.vertices, "affine"), _LARGER)
-            if _best(trials) is not trials[-1]:
-                return
+    def _thickness(self, structure: Structure) -> Thickness:
+        return Thickness(
+            structure.opposite, structure.thickness, structure.appearance_prior.sampling, self.config.contact
+        )
 
-    def _evolved(self, subjects: Sequence[Subject], poses: Tensor) -> list[Attempt]:
-        """The evolutionary search from ``(B, 4, 4)`` guesses, and then the first stage."""
-        starts = self.shape.reference.transformed(poses)
-        attempts = self.placed(subjects, unbatched(starts))
-        fittest = evolve(self.shape, poses, self.appearance.fitness(self.view(attempts), starts), self.config.evolution)
-        return self.advance(_extended(attempts, [fittest]), self.config.stages[:1])
+    def _cell(self, index: int) -> float:
+        return max(
+            self.config.region.cell * self.structures[index].shape_prior.radius, self.context.reading.spacings[0]
+        )
 
+    def _attempt(self, index: int, volume: Volume, beliefs: Beliefs, start: Surface, is_given: bool) -> Attempt:
+        shape, appearance = self.structures[index].shape_prior, self.structures[index].appearance_prior
+        scan, odds = appearance.scan(volume), beliefs.odds(index, start, self._cell(index))
+        expected = start.volume() * scan.volume.contains(start.vertices).float().mean()
+        lifted = lift(odds, expected, self.config.region)
+        attempt = Attempt(scan, beliefs, odds, lifted, appearance.sampling.pyramid(scan, start), [start])
+        if is_given or not self.config.evolution.generations:
+            return attempt
+        with torch.no_grad():
+            cost = appearance.fitness(self.view(index, [attempt]), starts := stacked([start]))
+            fittest = evolve(shape, fit_transform(shape.mean, starts.vertices, "affine"), cost, self.config.evolution)
+        return _extended([attempt], [fittest])[0]
 
-def _best(trials: Sequence[_Trial]) -> _Trial:
-    return reduce(lambda best, trial: trial if trial.verdict.merit > _CLEAR_LEAD * best.verdict.merit else best, trials)
-
-
-def _latest(attempts: Sequence[Attempt]) -> Surface:
-    return stacked([attempt.path[-1] for attempt in attempts])
+    def _contacts(self, attempts: Attempts) -> list[list[BoundTerm]]:
+        """Each structure's contact term, if it has one. A structure that seems to be absent pushes no other."""
+        contacts: list[list[BoundTerm]] = [[] for _ in attempts]
+        if len(attempts) > 1 and self.config.contact.weight:
+            least = self.config.contact.least_region
+            present = [n for n, each in enumerate(attempts) if verdict.region_sign(each.surface, each.odds) > least]
+            surfaces = [attempts[n].surface for n in present]
+            samplings = [self.structures[n].appearance_prior.sampling for n in present]
+            touching = self.arrangement.touching[present][:, present]
+            terms = Contact.among(surfaces, touching, samplings, self.config.contact) if present else []
+            for n, term in zip(present, terms, strict=True):
+                contacts[n].append(term)
+        return contacts
 
 
 def _extended(attempts: Sequence[Attempt], batches: Sequence[Surface]) -> list[Attempt]:

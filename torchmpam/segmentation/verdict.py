@@ -1,47 +1,98 @@
 """How far to trust a fitted surface."""
 
 import math
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.voxelising import surface_to_mask
+from torchmpam.priors.appearance.evidence import Evidence
+from torchmpam.priors.appearance.prior import View
+from torchmpam.priors.context import Whereabouts
+from torchmpam.settings import Settings
 
 type Status = Literal["ok", "doubtful", "not_found"]
 
-# Patients with the organ, and look-alikes without it, come close to these limits; see docs/evaluation.md.
-_OK_STRENGTH, _OK_CONTEXT, _OK_PATCH = 0.78, 0.6, 0.5
-_CONFIDENCE_WIDTH, _LEAST_PRESENCE = 0.06, 0.5
+WITNESSES = 400
+"""The first so many vertices are where a sign is read."""
+
+_POSITION_WIDTH = 0.5  # In the anatomy's radii.
+
+
+class Signs(NamedTuple):
+    """What speaks for a surface. Each is about 1 for a good fit, and falls towards 0."""
+
+    region: float
+    """Its soft Dice with the context network's belief in the structure."""
+    place: float
+    """How well that network agrees on where in the anatomy its vertices are."""
+    boundary: float
+    """The appearance prior's support for it, over that for the training labels."""
+    shape: float
+    """Its plausibility: part of an organ can have a clean edge all round, but not the organ's proportions."""
+
+
+@dataclass(frozen=True)
+class ConfidenceConfig(Settings):
+    """Confidence is the logistic of a weighted sum of the logs of the :class:`Signs`, fitted on held-out cases.
+
+    Args:
+        odds: Its log odds where every sign is 1.
+        weights: Of the region, the place, the boundary and the shape.
+        least_presence: A structure is not found if its region times its place is below this.
+    """
+
+    odds: float = 4.0
+    weights: tuple[float, float, float, float] = (5.0, 1.0, 4.0, 2.0)
+    least_presence: float = 0.1
+
+    may_be_zero = ("weights", "least_presence")
 
 
 class Verdict(NamedTuple):
-    """A fit's :class:`Signs` and the plausibility of its shape, as shares of what its atlas expects of a new scan."""
+    confidence: float
+    """From 0 to 1; a half or more is ``ok``."""
+    status: Status
 
-    boundary: float
-    context: float
-    patch: float
-    shape: float
-    """Part of an organ can have a clean edge all round, and familiar surroundings, but not the organ's proportions."""
+    @classmethod
+    def of(cls, signs: Signs, config: ConfidenceConfig) -> Verdict:
+        logs = (math.log(min(max(sign, 1e-3), 1)) for sign in signs)
+        confidence = 1 / (1 + math.exp(-config.odds - math.sumprod(config.weights, logs)))
+        if signs.region * signs.place < config.least_presence:
+            return cls(min(confidence, 0.49), "not_found")
+        return cls(confidence, "ok" if confidence >= 0.5 else "doubtful")
 
-    @property
-    def merit(self) -> float:
-        """For choosing among fits in one scan. Once the context agrees as expected, the boundary alone decides."""
-        return self.boundary * min(self.context, 1) ** 0.5
 
-    @property
-    def is_in_place(self) -> bool:
-        """Whether the surroundings are familiar all round, so that only the outline can be wrong."""
-        return self.context >= _OK_CONTEXT and self.patch >= _OK_PATCH
+def region_sign(surface: Surface, odds: Volume) -> Tensor:
+    inside, believed = surface_to_mask(surface, odds).data, odds.data.sigmoid()
+    return 2 * (believed * inside).sum() / (inside.sum() + believed.sum())
 
-    @property
-    def strength(self) -> float:
-        """The weakest sign, on the boundary's scale."""
-        return min(self.boundary, self.shape, _OK_STRENGTH * min(self.context / _OK_CONTEXT, self.patch / _OK_PATCH))
 
-    @property
-    def confidence(self) -> float:
-        """From 0 to 1; above a half is ``ok``."""
-        return 1 / (1 + math.exp((_OK_STRENGTH - self.strength) / _CONFIDENCE_WIDTH))
+def place_sign(said: Whereabouts, positions: Tensor, visible: Tensor) -> Tensor:
+    """Given what is said of ``(N,)`` vertices, whose ``(N, 3)`` mean positions in the anatomy are known."""
+    misses = (said.position - positions).norm(dim=-1) / _POSITION_WIDTH
+    return _visible_mean(said.near.sigmoid() / (1 + misses.square()), visible)
 
-    @property
-    def status(self) -> Status:
-        """Whether the organ is there is mostly for the context to say: a bone has a clear boundary too."""
-        if self.strength >= _OK_STRENGTH:
-            return "ok"
-        return "doubtful" if self.context * self.boundary**0.25 >= _LEAST_PRESENCE else "not_found"
+
+def boundary_sign(surface: Surface, view: View, count: int = WITNESSES) -> Tensor:
+    """``(...,)`` the mean probability that the boundary is within about a sample of the first ``count`` vertices."""
+    evidence = view.evidence(surface, len(view.levels) // 2, count)
+    return _visible_mean(evidence.support(1.0), evidence.visible)
+
+
+def vertex_uncertainty(evidence: Evidence) -> Tensor:
+    """``(..., V)`` the root mean square distance in mm from each vertex to where its boundary may be.
+
+    It cannot exceed the rays' reach, which is its value outside the scan.
+    """
+    offsets = evidence.offsets * evidence.step
+    return torch.where(evidence.visible, (evidence.probabilities @ offsets.square()).sqrt(), offsets[-1])
+
+
+def _visible_mean(values: Tensor, visible: Tensor) -> Tensor:
+    """With less than a third of the surface in view, the rest of that third counts against it."""
+    return (values * visible).sum(-1) / visible.sum(-1).clamp_min(visible.shape[-1] / 3)

@@ -4,14 +4,13 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.settings import Settings
-from torchmpam.training.cases import TuningCase
+from torchmpam.training.cases import StructureCase
 
-_LESION_RADII = 0.15, 0.5  # In organ radii.
-_DARKEST_LESION = 1.5  # In quarters of the window below the organ: a cyst in an enhanced kidney.
+LESION_RADII = 0.15, 0.5  # In organ radii.
+DARKEST_LESION = 1.5  # In quarters of the window below the organ: a cyst in an enhanced kidney.
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class AugmentationConfig(Settings):
         slip: Of the place on the reference that a ray is taken to be from, as a share of the reference's spread.
             Without it, the MPAM learns each training scan's quirks by place. With K scans, it is √K times less.
         turn: Of the whole scan, for the context model, in radians about each axis.
-        slide: Of the organ's surroundings past it, and towards or away from it, for the context model, in organ radii.
+        slide: Of a point's surroundings past it, for the context model, in each level's voxels.
         stretch: Of log length.
         gain: Of log contrast. With under four scans it is up to twice this: they may all be of one contrast phase.
         bias: Of the organ's own intensity as it is estimated, or for the context model of all intensities.
@@ -31,6 +30,12 @@ class AugmentationConfig(Settings):
         washout: Not a deviation, but the share of CT samples whose bright tissues lose contrast, as if unenhanced.
         lesions: Nor this, but the share of rays that meet a pasted lesion.
         noise: Of each sample.
+        tone: Of each structure's own intensity, for the context model.
+        shading: Of the log of a smooth gain across a scan that is not CT, for the context model.
+        severity: For the context model, each point's stretch, tone, shading, gain, bias and bend are from 0 to this many
+            times as large. Some points then teach fine detail, and others a very different patient.
+        mixing: The share of its points that see another point's surroundings on one side.
+        upset: The share that lie the wrong way round, from which it learns a patient's orientation.
     """
 
     tilt: float = 0.2
@@ -44,13 +49,21 @@ class AugmentationConfig(Settings):
     washout: float = 0.25
     lesions: float = 0.12
     noise: float = 0.06
+    tone: float = 0.25
+    shading: float = 0.35
+    severity: float = 2.5
+    mixing: float = 0.7
+    upset: float = 0.06
 
-    may_be_zero = ("tilt", "slip", "turn", "slide", "stretch", "gain", "bias", "bend", "washout", "lesions", "noise")
+    may_be_zero = tuple(
+        "tilt slip turn slide stretch gain bias bend washout lesions noise tone shading severity mixing upset".split()  # noqa: SIM905
+    )
 
     def suited(self, cases: int, is_ct: bool) -> AugmentationConfig:
         """The changes for a training set."""
         root = cases**0.5
-        return replace(self, slip=self.slip / root, gain=self.gain * max(1, 2 / root), washout=self.washout * is_ct)
+        by_modality = replace(self, shading=0.0) if is_ct else replace(self, washout=0.0)
+        return replace(by_modality, slip=self.slip / root, gain=self.gain * max(1, 2 / root))
 
 
 class Draws:
@@ -70,34 +83,26 @@ class Draws:
 
 
 def with_lesions(
-    values: Tensor, places: Tensor, vertex: Tensor, case: TuningCase, step: float, share: float, draws: Draws
+    values: Tensor, places: Tensor, vertex: Tensor, case: StructureCase, step: float, share: float, draws: Draws
 ) -> Tensor:
     """Paste a dark ball into the organ, just under the ``(N,)`` vertex, for the first ``share`` of a case's rays.
 
     Few training sets have a cyst or a tumour, and without one, its inner edge passes for the organ's.
 
     Args:
-        values: ``(N, 5, L, C)`` intensities along the rays.
-        places: ``(N, 5, L, 3)`` where they were read, ``step`` mm apart.
+        values: ``(N, L, C)`` intensities along the rays.
+        places: ``(N, L, 3)`` where they were read, ``step`` mm apart.
     """
     if not (count := min(math.ceil(share * len(values)), len(values))):
         return values
-    places, vertex, (least, most) = places[:count], vertex[:count], _LESION_RADII
+    places, vertex, (least, most) = places[:count], vertex[:count], LESION_RADII
     radii = case.radius * (least + (most - least) * draws.uniform(count, 1))
     offsets = 0.3 * draws.normal(count, 3) - draws.uniform(count, 1) * case.normals[vertex]
     centres = case.surface.vertices[vertex] + radii * offsets
-    depths = radii[..., None] - (places - centres[:, None, None]).norm(dim=-1)
+    depths = radii - (places - centres[:, None]).norm(dim=-1)
     cover = (2 * depths / step).sigmoid() * case.mask.sample(places)
-    lesions = (case.organ[vertex] - _DARKEST_LESION * draws.uniform(count, 1)).clamp_min(-2)
-    return torch.cat([values[:count].lerp(lesions[:, None, None], cover[..., None]), values[count:]])
-
-
-def slid(places: Tensor, case: TuningCase, slide: float, draws: Draws) -> Tensor:
-    """``(N, P, 3)`` places in N other patients, who have the same organ, but whose other organs lie a little apart."""
-    count, outward = len(places), F.normalize(places - case.surface.vertices.mean(0), dim=-1)
-    push = draws.normal(count, 1, 1) * outward + outward @ draws.normal(count, 3, 3) / 2
-    moves = slide * case.radius * (draws.normal(count, 1, 3) + 1.3 * push)
-    return places + moves * case.apart.sample(places)[..., None]
+    lesions = (case.organ[vertex] - DARKEST_LESION * draws.uniform(count, 1)).clamp_min(-2)
+    return torch.cat([values[:count].lerp(lesions[:, None], cover[..., None]), values[count:]])
 
 
 def wash_out(values: Tensor, organs: Tensor, config: AugmentationConfig, draws: Draws) -> tuple[Tensor, Tensor]:
@@ -110,9 +115,12 @@ def wash_out(values: Tensor, organs: Tensor, config: AugmentationConfig, draws: 
     return values, organs
 
 
-def vary_intensities(values: Tensor, config: AugmentationConfig, draws: Draws) -> Tensor:
+def vary_intensities(
+    values: Tensor, config: AugmentationConfig, draws: Draws, severity: Tensor | float = 1.0
+) -> Tensor:
     """Another gain, bias, tone curve and noise level for each item of an ``(N, ..., C)`` batch."""
     gain, bias, bend, phase, noise = draws.normal(5, len(values), *[1] * (values.ndim - 2), values.shape[-1])
+    gain, bias, bend = severity * gain, severity * bias, severity * bend
     values = values + config.bend * bend * ((2 * values + 3 * phase).sin() - (3 * phase).sin())
     noise = config.noise * noise * (draws.uniform(*values.shape) - 0.5) * 12**0.5
     return values * (config.gain * gain).exp() + config.bias * bias + noise

@@ -1,28 +1,51 @@
 """Building: the stage of training that fixes the shapes of an atlas's parameters."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean, median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchmpam.atlas import Atlas, Summary
+from torchmpam.errors import InputError, listed
 from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.transforms import fit_transform, homogeneous, transform_points
+from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.io import Case
+from torchmpam.io import Case, checks
+from torchmpam.io.anatomy import LabelMap, identities
 from torchmpam.io.files import for_all, naming
-from torchmpam.priors import ContextModel, Normalisation, Scan, ShapeModel
+from torchmpam.priors import AppearancePrior, Arrangement, ContextModel, Normalisation, Scan, ShapeModel, Structure
+from torchmpam.priors.appearance.examples import Example
 from torchmpam.priors.appearance.prior import Sampling
-from torchmpam.progress import ForEach
+from torchmpam.priors.context import Reading
+from torchmpam.priors.structure import StructureSummary
+from torchmpam.progress import ForEach, silently
 from torchmpam.registration.reference import build_reference, register_surface
-from torchmpam.training.appearance import Clusters, build_appearance
 from torchmpam.training.cache import Cache
-from torchmpam.training.cases import TuningCase
+from torchmpam.training.cases import ContextCase, StructureCase, TuningCase
+from torchmpam.training.census import Census, pieces_of, touching, uprighting_turns
 from torchmpam.training.config import AtlasConfig
 from torchmpam.training.data import ScanDataModule
-from torchmpam.training.survey import Survey, point_out_odd_cases, survey_case
+from torchmpam.training.oddities import point_out_odd_cases
+from torchmpam.training.survey import Survey, survey_case
+
+logger = logging.getLogger(__name__)
+
+
+class Layout(NamedTuple):
+    """How an atlas lies on its K training cases. With it, a checkpoint resumes without building again."""
+
+    registered: Tensor
+    """``(K, V, 3)`` the vertices of each structure's reference in turn; NaN where a case lacks the structure."""
+    turns: Tensor
+    """``(K, 3, 3)`` that make each case lie as most do."""
+    labels: list[int]
+    """Which of the data's structures each of the atlas's is."""
 
 
 @dataclass(frozen=True)
@@ -35,70 +58,147 @@ class Builder:
     for_each: ForEach
 
     @full_precision()
-    def build(self) -> tuple[Atlas, list[TuningCase]]:
+    def build(self) -> tuple[Atlas, list[TuningCase], Layout]:
         """An atlas that is ready to tune, and the cases to tune it on."""
-        config, device = self.config, self.cache.device
-        surveys = self._survey()
-        surfaces = [survey.surface for survey in surveys]
-        # A cut face is no part of the organ's shape, so cut cases teach only appearance, unless there are no others.
-        whole = [index for index, survey in enumerate(surveys) if not survey.is_cut] or list(range(len(surveys)))
-        reference = self.cache(build_reference, [surfaces[k] for k in whole], config.reference, for_each=self.for_each)
+        config, device, identity = self.config, self.cache.device, identities(self.data.structures)
+        by_scan, censuses = self.data.check(self.for_each)
+        turns = uprighting_turns(censuses)
+        surveys = self._survey(censuses, turns, by_scan)
+        labels = list(surveys)
+        shapes, registered = zip(*self._shapes(surveys), strict=True)
+        layout = Layout(torch.cat(registered, 1), turns, labels)
+        references, touches = [shape.reference for shape in shapes], touching(censuses)[labels][:, labels]
+        arrangement = Arrangement.learn(config.arrangement, references, layout.registered, touches.to(device))
 
-        def register(surface: Surface) -> Tensor:
-            return self.cache(register_surface, reference, surface, config.reference).vertices.cpu()
-
-        registered = torch.stack(self.for_each(register, surfaces, "Registering the reference")).to(device)
-        known = registered[whole] if config.shape.correspondences else None
-        observations = [surfaces[k].vertices for k in whole] if known is None else list(known)
-        shape = ShapeModel.learn(reference, observations, config.shape, known, self.for_each)
-
-        normalisation = Normalisation.pooled([survey.normalisation for survey in surveys])
-        sizes = shape.radius, median(survey.voxel for survey in surveys)
-        sampling = Sampling(config.appearance, normalisation, config.appearance.steps(*sizes))
+        voxel = median(survey.voxel for own in surveys.values() for survey in own.values())
+        windows = [Normalisation.pooled([each.normalisation for each in own.values()]) for own in surveys.values()]
+        samplings = [
+            Sampling(config.appearance, window, config.appearance.steps(shape.radius, voxel))
+            for window, shape in zip(windows, shapes, strict=True)
+        ]
+        spacings = config.context.spacings(median(shape.radius for shape in shapes), voxel)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
-            context = ContextModel(config.context, config.context.spacings(*sizes), len(normalisation.low))
-        cases = self.tuning_cases(shape.reference, sampling, context, registered)
-        clusters = [Clusters(survey.surface, survey.posteriors) for survey in surveys]
-        appearance = build_appearance(sampling, shape.reference, cases, clusters)
-        return Atlas(shape, appearance, context, config.segmentation, self._summary(surveys, cases)).to(device), cases
+            context = ContextModel(Reading(config.context, Normalisation.pooled(windows), spacings), len(labels))
+        cases = self.tuning_cases(references, samplings, context.to(device), arrangement, layout)
+
+        structures = []
+        for index, (label, shape, sampling) in enumerate(zip(labels, shapes, samplings, strict=True)):
+            pairs = [(cases[k].structures[index], survey) for k, survey in surveys[label].items()]
+            examples = [Example(c.levels, c.surface, c.organ, survey.surface, survey.posteriors) for c, survey in pairs]
+            appearance = AppearancePrior.of_kind(config.appearance.kind).build(sampling, shape.reference, examples)
+            structures.append(Structure(shape, appearance, _summary(*identity[label], pairs)))
+        summary = Summary(len(cases), [name for label, (name, _) in enumerate(identity) if label not in labels])
+        atlas = Atlas(structures, context, arrangement, config.segmentation, summary).to(device)
+        point_out_odd_cases(cases, [case.name for case in self.data.cases], atlas.names)
+        return atlas, cases, layout
 
     @full_precision()
     def tuning_cases(
-        self, reference: Surface, sampling: Sampling, context: ContextModel, registered: Tensor
+        self,
+        references: Sequence[Surface],
+        samplings: Sequence[Sampling],
+        context: ContextModel,
+        arrangement: Arrangement,
+        layout: Layout,
     ) -> list[TuningCase]:
-        """Read the scans at the priors' resolutions, given the ``(K, V, 3)`` reference registered to each."""
-        reference = reference.to(self.cache.device)
+        """Read the scans at the priors' resolutions."""
+        sizes, device = [len(each.vertices) for each in references], self.cache.device
+        usual = [
+            transform_points(pose, each.vertices) for pose, each in zip(arrangement.poses, references, strict=True)
+        ]
+        weights = torch.cat([arrangement.poses.new_full((size,), 1 / size) for size in sizes])
 
-        def prepare(pair: tuple[Case, Tensor]) -> TuningCase:
-            image, label = self.data.read_whole(pair[0], self.cache.device)
-            scan, surface = Scan(image, sampling.normalisation), reference.with_vertices(pair[1])
-            return TuningCase.prepare(scan, label, surface, reference, sampling, context).to("cpu")
+        def prepare(k: int) -> TuningCase:
+            image, labels = self._read(self.data.cases[k], layout.turns[k], layout.labels)
+            vertices, structures = layout.registered[k].to(device), {}
+            for index, own in enumerate(vertices.split(sizes)):
+                if own.isfinite().all():
+                    scan, surface = Scan(image, samplings[index].normalisation), references[index].with_vertices(own)
+                    structures[index] = StructureCase.prepare(scan, labels.of(index), surface, samplings[index])
+            known = weights * vertices[:, 0].isfinite()
+            pose = fit_transform(torch.cat(usual) / arrangement.radius, vertices.nan_to_num(), "affine", known)
+            return TuningCase(ContextCase.prepare(image, labels, context, pose.inverse()), structures).to("cpu")
 
-        pairs = list(zip(self.data.cases, registered.to(self.cache.device), strict=True))
-        return [case.to(self.cache.device) for case in self.for_each(prepare, pairs, "Preparing scans")]
+        return [case.to(device) for case in self.for_each(prepare, range(len(self.data.cases)), "Preparing scans")]
 
-    def _survey(self) -> list[Survey]:
-        by_scan = self.data.check(self.for_each)
+    def _read(self, case: Case, turn: Tensor, labels: Sequence[int] | None = None) -> tuple[Volume, LabelMap]:
+        image, (classes, ignored) = self.data.read_whole(case, self.cache.device, labels)
+        matrix = homogeneous(turn.double().cpu(), torch.zeros(3, dtype=torch.float64))
 
-        def survey(case: Case) -> Survey:
-            image, label = self.data.read_whole(case, self.cache.device)
-            with naming(case.images[0]):
-                return survey_case(image, label, by_scan, self.config, self.cache).to("cpu")
+        def turned(volume: Volume) -> Volume:
+            return Volume(volume.data, matrix @ volume.affine)
 
-        surveys = for_all(survey, self.data.cases, self.for_each, "Meshing and clustering")
-        point_out_odd_cases(surveys, [case.name for case in self.data.cases])
-        return [each.to(self.cache.device) for each in surveys]
+        return turned(image), LabelMap(turned(classes), ignored and turned(ignored))
 
-    def _summary(self, surveys: Sequence[Survey], cases: Sequence[TuningCase]) -> Summary:
-        def dice(case: TuningCase) -> float:
-            inside = surface_to_mask(case.surface, case.mask).data
-            return float(2 * case.mask.data[inside].sum() / (inside.sum() + case.mask.data.sum()))
+    def _survey(self, censuses: Sequence[Census], turns: Tensor, by_scan: bool) -> dict[int, dict[int, Survey]]:
+        """Of each of the data's structures that a surface can carry, in each case that has it."""
+        cases, names = self.data.cases, [name for name, _ in identities(self.data.structures)]
+        counts = {n: pieces_of([census.sizes[n] for census in censuses]) for n in range(len(names))}
+        pieces = {n: count or 1 for n, count in counts.items() if count or len(names) == 1}
 
-        return Summary(
-            *self.data.organ.identity(),
-            cases=len(cases),
-            clusters=sum(survey.posteriors.shape[1] for survey in surveys),
-            profiles_kept=fmean(float(survey.posteriors.any(1).float().mean()) for survey in surveys),
-            registration_dice=fmean(map(dice, cases)),
-        )
+        def survey(k: int) -> dict[int, Survey]:
+            sizes, surveys = censuses[k].sizes, {}
+            faults = {n: checks.fault(sizes[n], count) for n, count in pieces.items()}
+            if all(faults.values()):
+                why = faults[0] if len(names) == 1 else "has no structure that a surface can carry; leave this case out"
+                raise InputError(f"{cases[k].label}: {why}")
+            if unusable := [names[n] for n, why in faults.items() if why and sizes[n]]:
+                logger.warning("%s: too small or broken up to teach a shape: %s", cases[k].name, listed(unusable))
+            image, labels = self._read(cases[k], turns[k])
+            for n in (n for n, why in faults.items() if not why):
+                checks.warn_of_strays(sizes[n], pieces[n], cases[k].name + f", {names[n]}" * (len(names) > 1))
+                share = (sum(sizes[n]) / max(sum(sizes[other]) for other in pieces)) ** (1 / 3)
+                earlier = sum(not checks.fault(census.sizes[n], pieces[n]) for census in censuses[:k])
+                with naming(cases[k].images[0]):
+                    is_early = earlier < (self.config.clustered_cases or len(cases))
+                    arguments = image, labels.of(n), pieces[n], share, by_scan, is_early
+                    surveys[n] = survey_case(*arguments, self.config, self.cache).to("cpu")
+            return surveys
+
+        found = for_all(survey, range(len(cases)), self.for_each, "Meshing and clustering") if pieces else []
+        surveys = {n: {k: own[n].to(self.cache.device) for k, own in enumerate(found) if n in own} for n in pieces}
+        if lost := [name for n, name in enumerate(names) if n not in surveys]:
+            if not surveys:
+                raise InputError(f"no surface can carry any label: {listed(lost)} are scattered, tiny or missing")
+            logger.warning("left out, being scattered, tiny or missing: %s", ", ".join(lost))
+        return surveys
+
+    def _shapes(self, surveys: Mapping[int, Mapping[int, Survey]]) -> list[tuple[ShapeModel, Tensor]]:
+        """Each structure's shape model, and its ``(K, V, 3)`` reference on each case."""
+        config, device, for_each = self.config, self.cache.device, self.for_each
+        # A cut face is no part of a shape, so cut cases teach only appearance, unless there are no others.
+        whole = {n: [k for k, each in own.items() if not each.is_cut] or list(own) for n, own in surveys.items()}
+        inner, outer = (for_each, silently) if len(surveys) == 1 else (silently, for_each)
+
+        def average(n: int) -> Surface:
+            surfaces = [surveys[n][k].surface for k in whole[n]]
+            return self.cache(build_reference, surfaces, config.reference, for_each=inner).to("cpu")
+
+        references = dict(zip(surveys, outer(average, list(surveys), "Averaging shapes"), strict=True))
+        references = {n: reference.to(device) for n, reference in references.items()}
+
+        def register(pair: tuple[int, int]) -> Tensor:
+            target = surveys[pair[0]][pair[1]].surface
+            return self.cache(register_surface, references[pair[0]], target, config.reference).vertices.cpu()
+
+        pairs, shapes = [(n, k) for n, own in surveys.items() for k in own], []
+        fitted = dict(zip(pairs, for_each(register, pairs, "Registering the reference"), strict=True))
+        for n, reference in references.items():
+            missing = torch.full(reference.vertices.shape, torch.nan)
+            registered = torch.stack([fitted.get((n, k), missing) for k in range(len(self.data.cases))]).to(device)
+            known = registered[whole[n]] if config.shape.correspondences else None
+            observations = [surveys[n][k].surface.vertices for k in whole[n]] if known is None else list(known)
+            shapes.append((ShapeModel.learn(reference, observations, config.shape, known, inner), registered))
+        return shapes
+
+
+def _summary(name: str, value: int, pairs: Sequence[tuple[StructureCase, Survey]]) -> StructureSummary:
+    def dice(case: StructureCase) -> float:
+        inside = surface_to_mask(case.surface, case.mask).data
+        return float(2 * case.mask.data[inside].sum() / (inside.sum() + case.mask.data.sum()))
+
+    clustered = [survey.posteriors for _, survey in pairs if survey.posteriors.shape[1]]
+    summary = StructureSummary(name, value, len(pairs), sum(each.shape[1] for each in clustered))
+    kept = fmean([float(each.any(1).float().mean()) for each in clustered] or [0])
+    return replace(summary, profiles_kept=kept, registration_dice=fmean(dice(case) for case, _ in pairs))

@@ -1,88 +1,124 @@
-"""A training case, reduced to what tuning needs."""
+"""A training case, reduced to what tuning needs. Its size follows from the anatomy's, not from the scan's voxels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from torchmpam.geometry.resampling import downsample
+from torchmpam.geometry.pyramid import Pyramid
+from torchmpam.geometry.resampling import downsample, resample_mask
 from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.transforms import fit_transform
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.transforms import transform_points
+from torchmpam.geometry.volume import Volume, label_type
+from torchmpam.io.anatomy import LabelMap
 from torchmpam.io.labels import Label
 from torchmpam.priors import ContextModel, Scan
 from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.priors.appearance.rays import organ_intensity
 
+_INNER_POINTS = 2000
+
 
 @dataclass(frozen=True)
-class TuningCase:
-    """Its size follows from the organ's, and not from the scan's number of voxels."""
+class Movable:
+    """A dataclass of things on one device."""
 
-    boundary_levels: list[Volume]
-    """The appearance prior's pyramid around the organ, coarsest first."""
-    context_levels: list[Volume]
-    """The context model's pyramid of the whole scan, finest first."""
+    def to(self, device: torch.device | str) -> Self:
+        def moved(part: Any) -> Any:
+            if isinstance(part, dict):
+                return {key: moved(each) for key, each in part.items()}
+            if isinstance(part, list):
+                return list(map(moved, part))
+            return part.to(device) if hasattr(part, "to") else part
+
+        return replace(self, **{each.name: moved(getattr(self, each.name)) for each in fields(self)})
+
+
+@dataclass(frozen=True)
+class StructureCase(Movable):
+    """One structure of a case, for its appearance prior."""
+
+    levels: list[Volume]
+    """The prior's pyramid around it, coarsest first."""
     mask: Volume
-    """The label around the organ, as floats. Beyond the scan it repeats, so that a cut face is not a boundary."""
+    """Its label, as floats. Beyond the scan it repeats, so that a cut face is not a boundary."""
     ignored: Volume | None
     """Likewise what was not drawn, if anything. There the mask is a guess, and teaches nothing."""
-    apart: Volume
-    """Coarse; 0 in and on the organ, and 1 from a little way outside it."""
     surface: Surface
     """The reference, registered to the label."""
     normals: Tensor
     """``(V, 3)`` its normals."""
+    radius: float
     organ: Tensor
-    """``(V, C)`` the organ's own intensity at each vertex."""
-    to_reference: Tensor
-    """``(4, 4)`` from the scan to the reference's frame, in organ radii."""
-    from_unit_cube: Tensor
-    """``(4, 4)`` from [0, 1]³ to the whole scan."""
+    """``(V, C)`` the structure's own intensity at each vertex."""
 
     @classmethod
-    def prepare(
-        cls, scan: Scan, label: Label, surface: Surface, reference: Surface, sampling: Sampling, context: ContextModel
-    ) -> TuningCase:
-        levels, context_levels = sampling.pyramid(scan, surface), scan.pyramid(context.spacings)
-        extent = torch.tensor([*(size - 1 for size in context_levels[0].shape), 1])
-        mask, margin = label.mask, float(surface.radius()) / 5 + float(label.mask.spacing.max())
+    def prepare(cls, scan: Scan, label: Label, surface: Surface, sampling: Sampling) -> StructureCase:
+        levels, radius = sampling.pyramid(scan, surface), float(surface.radius())
 
         def near(volume: Volume) -> Volume:
+            margin = radius / 5 + float(volume.spacing.max())
             return downsample(volume.around(surface.vertices, margin), 0.7 * sampling.steps[-1])
 
-        blurred = downsample(mask.around(surface.vertices, float(surface.radius()) / 2), 0.15 * float(surface.radius()))
+        organ = organ_intensity(levels[0], surface, sampling.normalisation.by_scan)
         return cls(
-            boundary_levels=levels,
-            context_levels=context_levels,
-            mask=near(mask),
-            ignored=label.ignored and near(label.ignored),
-            apart=blurred.with_data((1 - 3 * blurred.data).clamp_min(0)),
-            surface=surface,
-            normals=surface.normals(),
-            organ=organ_intensity(levels[0], surface, sampling.normalisation.by_scan),
-            to_reference=fit_transform(reference.vertices / reference.radius(), surface.vertices, "affine").inverse(),
-            from_unit_cube=(context_levels[0].affine * extent).to(surface.vertices),
+            levels, near(label.mask), label.ignored and near(label.ignored), surface, surface.normals(), radius, organ
         )
-
-    @property
-    def radius(self) -> Tensor:
-        """The organ's, in mm."""
-        return 1 / self.to_reference[:3, :3].norm(dim=0).mean()
 
     def known(self, points: Tensor) -> Tensor:
         """``(...,)`` from 0 to 1: how far the label at ``(..., 3)`` points was drawn."""
         return torch.ones_like(points[..., 0]) if self.ignored is None else 1 - self.ignored.sample(points)
 
+
+@dataclass(frozen=True)
+class ContextCase(Movable):
+    """A whole case, for the context network. Of the S structures it has B."""
+
+    pyramid: Pyramid
+    classes: Tensor
+    """``(M,)`` of each of the pyramid's voxels: 0 for the background, and S + 1 where nothing was drawn."""
+    inner: Tensor
+    """``(B, N, 3)`` points in each structure."""
+    radii: Tensor
+    """``(B,)``"""
+    to_anatomy: Tensor
+    """``(4, 4)`` from the scan to the anatomy's frame, in its radii."""
+    from_unit_cube: Tensor
+    """``(4, 4)`` from [0, 1]³ to the whole scan."""
+
+    @classmethod
+    def prepare(cls, image: Volume, labels: LabelMap, context: ContextModel, to_anatomy: Tensor) -> ContextCase:
+        pyramid, classes = context.pyramid(context.scan(image)), labels.classes.trimmed()
+        inner, radii = [], []
+        for index in range(context.structures):
+            if len(voxels := (classes.data == index + 1).nonzero()):
+                chosen = torch.randint(len(voxels), (_INNER_POINTS,), generator=torch.Generator().manual_seed(index))
+                inner.append(transform_points(classes.affine.to(to_anatomy), voxels[chosen].to(to_anatomy)))
+                radii.append((len(voxels) * classes.voxel_volume * 3 / (4 * torch.pi)) ** (1 / 3))
+        classes = labels.classes.to(label_type(context.structures + 1))
+        if labels.ignored is not None:
+            classes = classes.with_data(classes.data.masked_fill(labels.ignored.data, context.structures + 1))
+        grid = pyramid.grids[0]
+        return cls(
+            pyramid,
+            classes=torch.cat([resample_mask(classes, level).data.flatten() for level in pyramid.grids]),
+            inner=torch.stack(inner),
+            radii=to_anatomy.new_tensor(radii),
+            to_anatomy=to_anatomy,
+            from_unit_cube=(grid.affine * torch.tensor([*(size - 1 for size in grid.shape), 1])).to(to_anatomy),
+        )
+
+
+@dataclass(frozen=True)
+class TuningCase(Movable):
+    context: ContextCase
+    structures: dict[int, StructureCase]
+    """By the structure's number in the atlas; one that the case lacks is left out."""
+
     @property
     def fingerprint(self) -> float:
         """A number that differs for other features or a clearly different label."""
-        return float(self.mask.data.sum() * self.boundary_levels[0].data.square().mean())
-
-    def to(self, device: torch.device | str) -> TuningCase:
-        def moved(part: list[Volume] | Volume | Surface | Tensor | None) -> object:
-            if part is None:
-                return None
-            return [level.to(device) for level in part] if isinstance(part, list) else part.to(device)
-
-        return TuningCase(*map(moved, vars(self).values()))  # type: ignore[arg-type]
+        return sum(
+            float(each.mask.data.sum() * each.levels[0].data.square().mean()) for each in self.structures.values()
+        )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torchmpam.clustering.boosting import ClusteringConfig
 from torchmpam.errors import InputError
-from torchmpam.priors import AppearanceConfig, ContextConfig, ShapeConfig
+from torchmpam.priors import AppearanceConfig, ArrangementConfig, ContextConfig, ShapeConfig
 from torchmpam.registration.reference import ReferenceConfig
 from torchmpam.segmentation.fitting import SegmentationConfig
 from torchmpam.settings import Settings
@@ -18,11 +18,12 @@ class DataConfig(Settings):
     Args:
         dataset: A Decathlon or nnU-Net folder, a CSV of pairs, or a folder of scans.
         label_folder: The labels, if ``dataset`` is a folder of scans.
-        labels: Names or values, whose union is the organ; by default, all that is not zero.
+        labels: Names or values, whose union is the one structure. With none, each label is a structure.
         cases: Use only the first so many.
         modality: CT keeps its units, and MR is normalised by scan. By default it is what the data set declares,
             or else CT if most scans have values far below zero.
         orientation: Where the array axes point, such as RAS, for files whose headers do not say.
+        separate: Whether each of ``labels`` is a structure of its own.
     """
 
     dataset: str | None = None
@@ -31,6 +32,7 @@ class DataConfig(Settings):
     cases: int | None = None
     modality: str | None = None
     orientation: str | None = None
+    separate: bool = False
 
     may_be_zero = ("labels",)
 
@@ -47,7 +49,8 @@ class TuningConfig(Settings):
     """Tuning by gradient.
 
     Args:
-        steps: Optimiser steps.
+        steps: Optimiser steps. Each tunes the context network, and one structure's appearance prior. By default
+            1,200 for one structure, times the root of the structures, and of the cases over five the fourth root.
         cases: Cases in one step.
         rays: Rays for each of those cases, at each of the MPAM's scales.
         points: Points for each of those cases, for the context model.
@@ -57,16 +60,19 @@ class TuningConfig(Settings):
         augmentation: The random changes to the training scans.
     """
 
-    steps: int = 1200
+    steps: int | None = None
     cases: int = 4
     rays: int = 80
-    points: int = 96
+    points: int = 192
     appearance_rate: float = 0.04
     context_rate: float = 0.004
     context_decay: float = 0.1
     augmentation: AugmentationConfig = field(default_factory=AugmentationConfig)
 
     may_be_zero = ("context_decay",)
+
+    def planned_steps(self, structures: int, cases: int) -> int:
+        return self.steps or int(round(1200 * structures**0.5 * max(1, cases / 5) ** 0.25, -2))
 
 
 @dataclass(frozen=True)
@@ -75,13 +81,16 @@ class AtlasConfig(Settings):
 
     Args:
         seed: Of all that is random in training.
+        clustered_cases: How many cases' profiles are clustered, for each structure; with none, all.
     """
 
     seed: int = 0
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
     shape: ShapeConfig = field(default_factory=ShapeConfig)
     clustering: ClusteringConfig = field(default_factory=ClusteringConfig)
+    clustered_cases: int | None = 8
     appearance: AppearanceConfig = field(default_factory=AppearanceConfig)
+    arrangement: ArrangementConfig = field(default_factory=ArrangementConfig)
     context: ContextConfig = field(default_factory=ContextConfig)
     tuning: TuningConfig = field(default_factory=TuningConfig)
     segmentation: SegmentationConfig = field(default_factory=SegmentationConfig)

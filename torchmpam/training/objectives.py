@@ -1,61 +1,84 @@
-"""The losses by which the MPAM learns to find the boundary, and the context model to find the organ."""
+"""The losses by which an appearance prior learns to find a boundary, and the context network an anatomy."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.geometry.pairwise import nearest
-from torchmpam.geometry.transforms import rotation_matrix, transform_points
-from torchmpam.priors.appearance.context import NEAR, ContextModel
-from torchmpam.priors.appearance.mpam import MPAM
+from torchmpam.geometry.volume import VolumeBatch
+from torchmpam.priors import AppearancePrior, ContextModel
 from torchmpam.priors.appearance.outline import mask_endings
-from torchmpam.priors.appearance.rays import cast_rays
+from torchmpam.priors.appearance.prior import Rays
 from torchmpam.registration.gmm import spread_of
-from torchmpam.training.augmentation import AugmentationConfig, Draws, slid, vary_intensities, wash_out, with_lesions
-from torchmpam.training.cases import TuningCase
+from torchmpam.training.augmentation import AugmentationConfig, Draws, vary_intensities, wash_out, with_lesions
+from torchmpam.training.cases import ContextCase, StructureCase
+from torchmpam.training.patients import imagined
 
 _PLACES = 500  # The reference's first vertices are an even sample of it.
 # The boundary is taught this many of the finest steps outside the label. Flat faces cut a convex organ's corners, and a
 # fit misses thin parts more often than it invents them.
 _MARGIN = 0.1
-_SIFTED = 6  # Of so many random points, the one that most misleads the context model is a look-alike.
-_LONGEST_CUT = 5.0  # A simulated end of the scan is up to this many organ radii above or below a point.
+_NAMING_WEIGHT = 4.0  # Of which structure a point is in, against where it is.
 
 
 def boundary_loss(
-    mpam: MPAM, scale: int, cases: Sequence[TuningCase], count: int, config: AugmentationConfig, draws: Draws
+    prior: AppearancePrior,
+    scale: int,
+    cases: Sequence[StructureCase],
+    count: int,
+    config: AugmentationConfig,
+    draws: Draws,
 ) -> Tensor:
     """The cross-entropy of where the label ends, along ``count`` rays a case that start off the surface."""
-    layout, step = mpam.sampling.config.rays, mpam.sampling.steps[scale]
-    margin = _MARGIN * mpam.sampling.steps[-1]
-    rays, truth, vertices, organs = [], [], [], []
+    reach, step = prior.sampling.config.rays.reach, prior.sampling.steps[scale]
+    margin = _MARGIN * prior.sampling.steps[-1]
+    parts = []
     for case in cases:
         vertex = draws.index(len(case.normals), count)
         normals = F.normalize(case.normals[vertex] + config.tilt * draws.normal(count, 3), dim=-1)
         # Most rays hold the boundary; the tails teach the modes to say which way it lies.
-        away = 0.6 * layout.reach * step * draws.normal(count, 1) * (1 + 2 * (draws.uniform(count, 1) < 0.1))
+        away = 0.6 * reach * step * draws.normal(count, 1) * (1 + 2 * (draws.uniform(count, 1) < 0.1))
         points = case.surface.vertices[vertex] + away * normals + step * draws.normal(count, 3)
         directions = normals * (config.stretch * draws.normal(count, 1)).exp()
-        places = cast_rays(points, directions, step, layout.reach, layout)
-        values = case.boundary_levels[scale].sample(places)
-        rays.append(with_lesions(values, places, vertex, case, step, config.lesions, draws))
-        endings = mask_endings(case.mask, points - margin * normals, directions, step, layout.reach)
-        truth.append(
-            endings if case.ignored is None else endings * _drawn(case, points, directions, step, layout.reach)
-        )
-        vertices.append(vertex)
-        organs.append(case.organ[vertex])
-    values, organ = wash_out(torch.cat(rays), torch.cat(organs)[:, None, None], config, draws)
-    varied = vary_intensities(values - organ, config, draws)
-    origins = mpam.vertices[torch.cat(vertices)]
-    slipped = origins + config.slip * spread_of(mpam.vertices) * draws.normal(*origins.shape)
-    predicted = mpam(scale, varied, nearest(slipped, mpam.vertices[:_PLACES]))
-    return -(torch.cat(truth) * predicted).sum(-1).mean()
+        endings = mask_endings(case.mask, points - margin * normals, directions, step, reach)
+        endings = endings if case.ignored is None else endings * _drawn(case, points, directions, step, reach)
+        parts.append((points, directions, vertex, case.organ[vertex], endings))
+    points, directions, vertices, organ, truth = map(torch.cat, zip(*parts, strict=True))
+    slipped = prior.vertices[vertices] + config.slip * spread_of(prior.vertices) * draws.normal(*points.shape)
+    level = _Varied([case.levels[scale] for case in cases], cases, vertices, organ, step, config, draws)
+    rays = Rays(points, directions, nearest(slipped, prior.vertices[:_PLACES]), organ)
+    predicted = prior.probabilities(level, scale, rays, reach)
+    return (
+        -(F.pad(truth, [(predicted.shape[-1] - truth.shape[-1]) // 2] * 2) * (predicted + 1e-20).log()).sum(-1).mean()
+    )
 
 
-def _drawn(case: TuningCase, points: Tensor, directions: Tensor, step: float, reach: int) -> Tensor:
+@dataclass(frozen=True)
+class _Varied(VolumeBatch):
+    """The cases' levels as one, in which each of N rays, a case at a time, sees a scan that is changed its own way."""
+
+    cases: Sequence[StructureCase]
+    vertices: Tensor
+    organ: Tensor
+    step: float
+    config: AugmentationConfig
+    draws: Draws
+
+    def sample(self, points: Tensor) -> Tensor:
+        config, draws, organ = self.config, self.draws, self.organ[:, None]
+        shares = (each.chunk(len(self.cases)) for each in (points.reshape(len(points), -1, 3), self.vertices))
+        values = [
+            with_lesions(level.sample(places), places, vertex, case, self.step, config.lesions, draws)
+            for level, case, places, vertex in zip(self.volumes, self.cases, *shares, strict=True)
+        ]
+        washed, own = wash_out(torch.cat(values), organ, config, draws)
+        return (organ + vary_intensities(washed - own, config, draws)).view(*points.shape[:-1], -1)
+
+
+def _drawn(case: StructureCase, points: Tensor, directions: Tensor, step: float, reach: int) -> Tensor:
     """``(N, 2 reach + 3)`` how far the label was drawn on both sides of each offset, and for the two ends all along."""
     edges = (torch.arange(2 * reach + 2, device=points.device) - reach - 0.5) * step
     known = case.known(points[:, None] + edges[:, None] * directions[:, None])
@@ -64,46 +87,16 @@ def _drawn(case: TuningCase, points: Tensor, directions: Tensor, step: float, re
 
 
 def context_loss(
-    context: ContextModel, cases: Sequence[TuningCase], count: int, config: AugmentationConfig, draws: Draws
+    context: ContextModel, cases: Sequence[ContextCase], count: int, config: AugmentationConfig, draws: Draws
 ) -> Tensor:
-    """The negative log-likelihood of the whereabouts of ``count`` points a case, in randomly warped and cut scans."""
-    readings, positions, inside, known = [], [], [], []
-    for case in cases:
-        points = _context_points(context, case, count, draws)
-        warps = torch.eye(3, device=draws.device) * (config.stretch * draws.normal(count, 1, 1)).exp()
-        warps = rotation_matrix(config.turn * draws.normal(count, 3)) @ (
-            warps + config.stretch / 2 * draws.normal(count, 3, 3)
-        )
-        # A shorter scan repeats its last slice, as sampling beyond any scan does.
-        ends = _LONGEST_CUT * case.radius * draws.uniform(2, count, 1, 3)
-        ends[..., :2] *= 3
-        offsets = (context.constellation.flatten(0, 1) @ warps).maximum(-ends[0]).minimum(ends[1])
-        places = slid(points[:, None] + offsets, case, config.slide, draws).chunk(len(case.context_levels), 1)
-        readings.append(torch.cat([level.sample(at) for level, at in zip(case.context_levels, places, strict=True)], 1))
-        positions.append(transform_points(case.to_reference, points))
-        inside.append(case.mask.sample(points, padding="zeros"))
-        known.append(case.known(points))
-    position = torch.cat(positions)
-    organs = torch.cat([case.organ.mean(0).expand(count, 1, -1) for case in cases])
-    values, _ = wash_out(torch.cat(readings), organs, config, draws)
-    shift = 3 * config.bias * draws.normal(len(values), 1, values.shape[-1])
-    said = context(vary_intensities(values + 1, config, draws) - 1 + shift)
-    near = (position.norm(dim=-1) < NEAR).float()
-    misplaced = (said.position - position).abs().mean(-1) / said.log_error.exp() + said.log_error
-    return (
-        (near * misplaced).mean()
-        + F.binary_cross_entropy_with_logits(said.near, near)
-        + 3 * F.binary_cross_entropy_with_logits(said.inside, torch.cat(inside), torch.cat(known))
+    """The negative log-likelihood of what and where ``count`` points a case are."""
+    lesson = imagined(context, cases, count, config, draws)
+    said = context(lesson.readings)
+    misplaced = (said.position - lesson.position).abs().mean(-1) / said.log_error.exp() + said.log_error
+    # The clamp keeps denormal floats out of the backward pass, which they would slow many times over.
+    logits = F.pad(said.inside, (1, 0))
+    logits = logits.maximum(logits.detach().amax(-1, keepdim=True) - 30)
+    misnamed = F.cross_entropy(logits, lesson.classes, ignore_index=context.structures + 1, reduction="none")
+    return (lesson.near * misplaced + _NAMING_WEIGHT * misnamed).mean() + F.binary_cross_entropy_with_logits(
+        said.near, lesson.near
     )
-
-
-def _context_points(context: ContextModel, case: TuningCase, count: int, draws: Draws) -> Tensor:
-    """Half close to the boundary, a quarter in the neighbourhood, and a quarter at look-alikes anywhere in the scan."""
-    quarter = count // 4
-    spread = torch.where(torch.arange(count - quarter, device=draws.device) < quarter, 1.5, 0.25)[:, None] * case.radius
-    around = case.surface.vertices[draws.index(len(case.normals), len(spread))] + spread * draws.normal(len(spread), 3)
-    anywhere = transform_points(case.from_unit_cube, draws.uniform(_SIFTED * quarter, 3))
-    with torch.no_grad():
-        odds = context.survey(case.context_levels, anywhere).near
-    is_near = transform_points(case.to_reference, anywhere).norm(dim=-1) < 1.25 * NEAR
-    return torch.cat([around, anywhere[odds.masked_fill(is_near, -torch.inf).topk(quarter).indices]])

@@ -1,9 +1,9 @@
 """The settings of the appearance priors."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from torchmpam.clustering.measures import Measure
+from torchmpam.errors import InputError
 from torchmpam.priors.appearance.rays import RayConfig
 from torchmpam.settings import Settings
 
@@ -28,7 +28,7 @@ class AppearanceConfig(Settings):
         variance_kept: For those, the share of a mode's variance that the Mahalanobis distance uses.
     """
 
-    kind: Literal["tuned", "mpam", "pcap", "edges"] = "tuned"
+    kind: str = "tuned"
     scales: int = 3
     coarsest_step: float = 0.08
     finest_step: float = 0.02
@@ -40,6 +40,11 @@ class AppearanceConfig(Settings):
     harmonics: int = 36
     measure: Measure = "diagonal"
     variance_kept: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kind in ("mpam", "pcap", "edges") and self.scales > 1 and not self.step_mm:
+            raise InputError(f"the {self.kind} prior has one scale; set appearance.step_mm, or appearance.scales to 1")
 
     def steps(self, radius: float, voxel: float) -> tuple[float, ...]:
         """The mm between samples at each scale, coarsest first, for an organ's radius and a scan's finest spacing."""

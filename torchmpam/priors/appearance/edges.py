@@ -1,6 +1,7 @@
 """Hufnagel's external force: strong edges, weighed by the grey values on the way to them (sections II.B and II.D)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Field, Volume, VolumeBatch
 from torchmpam.priors.appearance.evidence import best_offsets
-from torchmpam.priors.appearance.prior import AppearancePrior, Rays, View
+from torchmpam.priors.appearance.examples import Example
+from torchmpam.priors.appearance.prior import AppearancePrior, Rays, Sampling, View
+from torchmpam.priors.intensity import interior_points
 
 # An outward path that is darker than the organ by more than this many of its standard deviations gives no force.
 _DARK = 1.5
@@ -19,8 +22,14 @@ _EDGE_SHARE = 0.15
 class EdgePrior(AppearancePrior):
     """Its buffers are the organ's ``mean`` grey value and standard ``deviation``, in the first channel."""
 
+    kinds = ("edges",)
     mean: Tensor
     deviation: Tensor
+
+    @classmethod
+    def build(cls, sampling: Sampling, reference: Surface, examples: Sequence[Example]) -> Self:
+        values = torch.cat([each.levels[0].sample(interior_points(each.surface))[:, 0] for each in examples])
+        return cls(sampling, reference.vertices, reference.faces, mean=values.mean(), deviation=values.std())
 
     def probabilities(self, level: Field, scale: int, rays: Rays, reach: int) -> Tensor:
         step, offsets = self.sampling.steps[scale], torch.arange(-reach, reach + 1).to(rays.points)

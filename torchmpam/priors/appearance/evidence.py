@@ -52,14 +52,14 @@ class Evidence(NamedTuple):
         """``(..., N)`` how far a surface's first vertices are from the origins, along the normals, in samples."""
         return ((surface.vertices[..., : self.origins.shape[-2], :] - self.origins) * self.normals).sum(-1) / self.step
 
-    def local_energy(self, width: float, weight: float) -> LocalEnergy:
+    def local_energy(self, width: float, weight: float, is_wary: bool = True) -> LocalEnergy:
         """``weight`` times the mean cost, as a function of where the vertices move to.
 
-        A surface that sees little boundary is lost, or in a scan unlike the training ones. Its evidence then counts
-        for less against the shape prior, or a thin organ could collapse.
+        A surface that sees little boundary is lost, or in a scan unlike the training ones. If it ``is_wary``, its
+        evidence then counts for less against the shape prior, or a thin organ could collapse.
         """
         seen = (self.support(1.5) * self.visible).sum(-1) / self.visible.sum(-1).clamp_min(1)
-        trust = weight * (seen / _AMPLE_SUPPORT).clamp_max(1).square()
+        trust = weight * (seen / _AMPLE_SUPPORT).clamp(0 if is_wary else 1, 1).square()
         support, share = self.support(width), self.visible * (trust[..., None] / self.origins.shape[-2])
         stiffness = share * support / (support + _OUTLIER * width) / (width * self.step) ** 2
         return LocalEnergy(lambda surface: trust * self.mean_cost(width, self.moves(surface)), stiffness)

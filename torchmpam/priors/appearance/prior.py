@@ -1,21 +1,24 @@
 """What all appearance priors share: they search along normals, and say where the boundary is."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from torchmpam.errors import InputError, listed
 from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import AnyMesh, Surface, map_meshes
 from torchmpam.geometry.volume import Field, Volume
 from torchmpam.priors.appearance.config import AppearanceConfig
 from torchmpam.priors.appearance.evidence import Evidence
+from torchmpam.priors.appearance.examples import Example
 from torchmpam.priors.appearance.rays import organ_intensity
+from torchmpam.priors.appearance.region import Region
 from torchmpam.priors.intensity import Normalisation, Scan
 from torchmpam.priors.terms import EnergyTerm, LocalEnergy, Search
 from torchmpam.registration.icp import matching_vertices
@@ -32,6 +35,10 @@ class Sampling:
     normalisation: Normalisation
     steps: tuple[float, ...]
     """The mm between samples at each scale, coarsest first."""
+
+    def spring(self, search: Search) -> float:
+        """The stiffness with which a sure boundary pulls one of a search's vertices, at a width of one sample."""
+        return self.config.weight / search.vertices / self.steps[search.scale] ** 2
 
     def pyramid(self, scan: Scan, surface: Surface) -> list[Volume]:
         """A level for each scale, which holds every ray cast from near a surface."""
@@ -51,10 +58,14 @@ class Rays(NamedTuple):
     """``(N,)`` the reference vertex that each stands for."""
     organ: Tensor
     """``(..., N, C)`` the organ's own intensity there."""
+    up: Tensor | None = None
+    """``(..., 1, 3)`` the way to the patient's head, if that is not S."""
 
 
 class AppearancePrior(EnergyTerm):
     """A subclass supplies :meth:`probabilities`, and then pairs with any shape prior.
+
+    To be trained, it also names its :attr:`kinds` and supplies :meth:`build`. Any parameters that it has are tuned.
 
     Args:
         sampling: How it reads a scan.
@@ -65,12 +76,41 @@ class AppearancePrior(EnergyTerm):
 
     vertices: Tensor
     faces: Tensor
+    kinds: ClassVar[tuple[str, ...]] = ()
+    """The values of ``appearance.kind`` that mean it."""
+    clustered_kinds: ClassVar[tuple[str, ...]] = ()
+    """Those for which its examples must have clusters."""
+    _by_kind: ClassVar[dict[str, type[AppearancePrior]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._by_kind.update(dict.fromkeys(vars(cls).get("kinds", ()), cls))
 
     def __init__(self, sampling: Sampling, vertices: Tensor, faces: Tensor, **buffers: Tensor) -> None:
         super().__init__()
         self.sampling = sampling
         for name, tensor in {"vertices": vertices, "faces": faces, **buffers}.items():
-            self.register_buffer(name, tensor)
+            self.register_buffer(name, tensor.detach().clone())
+
+    @classmethod
+    def of_kind(cls, kind: str) -> type[AppearancePrior]:
+        if kind not in cls._by_kind:
+            raise InputError(f"there is no appearance prior {kind!r}; take {listed([*cls._by_kind])}, or import it")
+        return cls._by_kind[kind]
+
+    @classmethod
+    def build(cls, sampling: Sampling, reference: Surface, examples: Sequence[Example]) -> Self:
+        """The prior of a structure, ready to be tuned."""
+        raise NotImplementedError
+
+    @classmethod
+    def restore(cls, sampling: Sampling, tensors: Mapping[str, Tensor]) -> Self:
+        """A prior into which its ``state_dict`` can be loaded."""
+        return cls(sampling, **tensors)
+
+    @property
+    def is_tuned(self) -> bool:
+        return any(True for _ in self.parameters())
 
     @property
     def reference(self) -> Surface:
@@ -106,7 +146,7 @@ class AppearancePrior(EnergyTerm):
             view, index = self.bind(scan, surface), matching_vertices(surface, self.reference)
             organ, normals, costs = view.organ(surface), surface.normals(), []
             for scale in range(len(view.levels)):
-                if self.sampling.config.kind == "tuned":
+                if self.is_tuned:
                     costs.append(view.search(scale, surface.vertices, normals, organ, index).mean_cost(1.5))
                 else:
                     evidence = view.search(scale, surface.vertices.detach(), normals.detach(), organ, index)
@@ -130,12 +170,17 @@ class View:
     prior: AppearancePrior
     levels: Sequence[Field]
     """One for each scale."""
+    up: Tensor | None = None
+    """``(..., 3)`` the way to each patient's head, if that is not S."""
+    region: Region | None = None
+    """Joins the prior's evidence in the energy, except in the papers' searches."""
 
     def __call__(self, surface: Surface, search: Search) -> LocalEnergy:
         evidence = self.evidence(surface, search.scale, search.vertices, search.reach)
         if search.width is None:
             return evidence.spring_energy()
-        return evidence.local_energy(search.width, self.prior.sampling.config.weight)
+        evidence = self.region.weighed(evidence) if self.region else evidence
+        return evidence.local_energy(search.width, self.prior.sampling.config.weight, is_wary=not self.region)
 
     def organ(self, surface: Surface, count: int | None = None) -> Tensor:
         """``(..., N, C)`` the organ's own intensity at the first ``count`` vertices."""
@@ -163,8 +208,11 @@ class View:
         index = torch.arange(points.shape[-2], device=points.device) if index is None else index
         count = max(1, (_CPU_RAYS if points.is_cpu else _GPU_RAYS) // math.prod(points.shape[:-2]))
 
-        def look(*part: Tensor) -> Tensor:
-            return self.prior.probabilities(level, scale, Rays(*part), reach or sampling.config.rays.reach)
+        up = None if self.up is None else self.up.view(*self.up.shape[:-1], *[1] * (points.ndim - self.up.ndim), 3)
+
+        def look(points: Tensor, normals: Tensor, vertex: Tensor, organ: Tensor) -> Tensor:
+            rays = Rays(points, normals, vertex, organ, up)
+            return self.prior.probabilities(level, scale, rays, reach or sampling.config.rays.reach)
 
         # A ray's profiles and scores are a thousand times its result's size, so the backward pass makes them again.
         run = partial(checkpoint, look, use_reentrant=False) if torch.is_grad_enabled() else look

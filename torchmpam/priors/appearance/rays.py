@@ -15,7 +15,7 @@ from torchmpam.priors.intensity import interior_points
 from torchmpam.settings import Settings
 
 # Coils shade a scan over this distance, whatever the organ's size.
-_SHADING_MM = 40.0
+SHADING_MM = 40.0
 # A value this far from its neighbours', in quarters of the window, is a vessel, a lesion or another organ.
 _OTHER_TISSUE = 0.3
 
@@ -65,7 +65,7 @@ def organ_intensity(level: Field, surface: Surface, is_shaded: bool, count: int 
     shading = torch.zeros_like(values)
     for points in (inner, inner, vertices):
         weights = visible / (1 + ((values - median - shading) / _OTHER_TISSUE).square()).square()
-        sums = kernel_sum(points, inner, torch.cat([weights * (values - median), weights], -1), _SHADING_MM)
+        sums = kernel_sum(points, inner, torch.cat([weights * (values - median), weights], -1), SHADING_MM)
         total, weight = sums.chunk(2, -1)
         shading = total / (weight + 0.1)
     return median + shading
@@ -84,9 +84,11 @@ def single_profiles(
     return profiles.flatten(-2)
 
 
-def cast_rays(points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig) -> Tensor:
+def cast_rays(
+    points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig, up: Tensor | None = None
+) -> Tensor:
     """``(..., 5, L, 3)`` places along five parallel rays, long enough for a profile at each offset in reach."""
-    origins = parallel_rays(points, normals, config.side_distance * step)[..., None, :]
+    origins = parallel_rays(points, normals, config.side_distance * step, up)[..., None, :]
     return torch.addcmul(origins, step * config.offsets(reach, points)[:, None], normals[..., None, None, :])
 
 

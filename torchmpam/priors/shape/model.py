@@ -14,7 +14,8 @@ from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, single, stacked, stacked_like, unbatched
 from torchmpam.geometry.transforms import TransformKind, fit_transform, scale_of
 from torchmpam.io.files import AnyPath, reading
-from torchmpam.io.tensors import FORMAT_VERSION, check_stored, read_tensors, write_tensors
+from torchmpam.io.migrations import FORMAT_VERSION, current_atlas
+from torchmpam.io.tensors import read_tensors, write_tensors
 from torchmpam.priors.shape.basis import ShapeBasis, precision_factor
 from torchmpam.priors.shape.learning import learn_shapes
 from torchmpam.priors.shape.posterior import Conditioning, Posterior
@@ -134,12 +135,14 @@ class ShapeModel(nn.Module):
 
     @classmethod
     def load(cls, path: AnyPath) -> ShapeModel:
-        """Read a saved model, or an atlas's, on the CPU."""
+        """Read a saved model, or that of an atlas of one structure, on the CPU."""
         with reading(path, "a shape model"):
-            tensors, description = read_tensors(path)
-            check_stored(tensors, description)
-            own = {name.removeprefix(_PREFIX): each for name, each in tensors.items() if name.startswith(_PREFIX)}
-            return cls(msgspec.convert(description["shape"], ShapeConfig), **own)
+            tensors, description = current_atlas(*read_tensors(path))
+            first, *others = description.get("structures", [description])
+            if others:
+                raise InputError("is an atlas of several structures; take Atlas.load(path)[name].shape_prior")
+            own = {name.partition(_PREFIX)[2]: each for name, each in tensors.items() if _PREFIX in name}
+            return cls(msgspec.convert(first["shape"], ShapeConfig), **own)
 
     @property
     def reference(self) -> Surface:

@@ -1,0 +1,90 @@
+"""What the context network believes of the places in an anatomy: roughly of all, and then closely of each structure."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmpam.geometry.pyramid import Pyramid
+from torchmpam.geometry.resampling import blurred
+from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.transforms import transform_points
+from torchmpam.geometry.volume import Volume
+from torchmpam.priors import Arrangement, ContextModel
+from torchmpam.priors.appearance.region import RegionConfig
+
+_MARGIN = 0.7  # In radii: how far a surface may get from where it begins.
+_UNEXPECTED = 0.003  # The prior far from a structure's expected place, as a share of that at its heart.
+_AT_THE_EDGE = 0.4  # That share on its expected boundary, where the prior leaves the odds as they are.
+
+
+@dataclass(frozen=True)
+class Beliefs:
+    """The context network's, of one scan."""
+
+    context: ContextModel
+    pyramid: Pyramid
+    warp: Tensor
+    """``(3, 3)`` the patient's orientation and size."""
+    config: RegionConfig
+    logits: Volume
+    """``(S, X, Y, Z)`` on a coarse grid."""
+    prior: Volume | None = None
+    """What the arrangement adds to those."""
+
+    @classmethod
+    def around(
+        cls, context: ContextModel, pyramid: Pyramid, warp: Tensor, points: Tensor, radius: float, config: RegionConfig
+    ) -> Beliefs:
+        """A first look at an anatomy of some radius, where its ``(..., 3)`` points are expected."""
+        box, structures = pyramid.grids[0].around(points, _MARGIN * radius), context.structures
+        budget, spacing = config.first_points * structures**0.5, float(box.spacing.min())
+        while (grid := pyramid.lattice(points, _MARGIN * radius, spacing)).data.numel() > budget:
+            spacing *= 1.1
+        logits = context.survey(pyramid, grid.points(), warp).inside
+        return cls(context, pyramid, warp, config, grid.with_data(logits.movedim(-1, 0).contiguous()))
+
+    def probabilities(self) -> Volume:
+        """``(S, X, Y, Z)`` of each structure, on the coarse grid."""
+        logits = self.logits.data if self.prior is None else self.logits.data + self.prior.data
+        return self.logits.with_data(_log_probabilities(logits.movedim(0, -1)).exp().movedim(-1, 0))
+
+    def expecting(self, arrangement: Arrangement, maps: Tensor) -> Beliefs:
+        """The beliefs once the bodies are expected where their ``(B, 4, 4)`` maps put them."""
+        grid, points = self.logits, transform_points(maps.detach(), arrangement.points[:, 0])
+        voxels = transform_points(grid.affine.inverse().to(points), points).round().long()
+        voxels = voxels.clamp_min(0).minimum(voxels.new_tensor(grid.shape) - 1)
+        weights = arrangement.volumes[:, :1] * grid.contains(points)
+        counts = torch.zeros_like(grid.data).index_put((arrangement.owners[:, None], *voxels.unbind(-1)), weights, True)
+        widths = (self.config.guidance_width * arrangement.sizes).clamp_min(0.7 * float(grid.spacing.min()))
+        expected = blurred(grid.with_data(counts), widths).data
+        shares = expected / expected.amax((1, 2, 3), keepdim=True).clamp_min(1e-9)
+        return replace(self, prior=grid.with_data(self.config.guidance * ((shares + _UNEXPECTED) / _AT_THE_EDGE).log()))
+
+    def odds(self, index: int, surface: Surface, cell: float) -> Volume:
+        """A structure's log odds around its surface, ``cell`` mm apart. The network is asked again where it doubted."""
+        assert self.prior is not None
+        grid = self.pyramid.lattice(surface.vertices, _MARGIN * float(surface.radius().detach()), cell)
+        points, coarse = grid.points().view(-1, 3), self.logits.around(grid.corners, 0.0)
+        logits = coarse.data + self.prior.around(grid.corners, 0.0).data
+        odds = coarse.with_data(_log_odds(logits.movedim(0, -1), index)).sample(points)
+        doubtful = (
+            odds.abs().topk(min(self.config.points, len(odds)), largest=False, sorted=False).indices.sort().values
+        )
+        logits = self.context.survey(self.pyramid, points[doubtful], self.warp).inside
+        odds = odds.index_put((doubtful,), _log_odds(logits + self.prior.sample(points[doubtful]), index))
+        odds = odds.clamp(-2 * self.config.surest, 2 * self.config.surest)
+        return blurred(grid.with_data(odds.view(grid.shape)), 0.5 * cell)
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    return F.pad(logits, (1, 0)).log_softmax(-1)[..., 1:].clamp_min(-30)
+
+
+def _log_odds(logits: Tensor, index: int) -> Tensor:
+    """Of one of ``(..., S)`` structures, against all others and the background, whose logit is 0."""
+    is_own = torch.arange(logits.shape[-1], device=logits.device) == index
+    others = logits.masked_fill(is_own, 0)
+    peak = others.detach().amax(-1)
+    return logits[..., index] - peak - (others - peak[..., None]).clamp_min(-30).exp().sum(-1).log()

@@ -1,0 +1,70 @@
+"""One label map from several surfaces, with no overlap, and no gap between those that touch."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from torchmpam.geometry.transforms import transform_points
+from torchmpam.geometry.volume import Volume, label_type
+from torchmpam.geometry.voxelising import surface_to_mask
+from torchmpam.segmentation.segmenter import Fit
+
+_THICK = 2.0  # Along an axis whose voxels are this many times the shortest's, a gap is too wide to close.
+
+
+def class_map(fits: Sequence[Fit | None], scan: Volume, touching: Tensor | None = None) -> Volume:
+    """Each voxel's structure, numbered from 1. Of two that claim it, the one with the higher odds there gets it.
+
+    Args:
+        fits: ``None`` for a structure that was not found.
+        scan: The grid.
+        touching: ``(S, S)`` the pairs between which a gap of a voxel or two is closed.
+    """
+    found = {number: fit for number, fit in enumerate(fits, 1) if fit}
+    device = next((fit.surface.vertices.device for fit in found.values()), scan.data.device)
+    classes = scan.with_data(torch.zeros_like(scan.channels[0], dtype=label_type(len(fits)), device=device))
+    for number, fit in found.items():
+        box = classes.around(fit.surface.vertices, 0.0)
+        inside = surface_to_mask(fit.surface, box).data
+        shared = (inside & (box.data > 0)).nonzero()
+        points = transform_points(box.affine.to(device), shared.double()).to(fit.odds.data)
+        holders = box.data[shared.unbind(1)]
+        for holder in holders.unique().tolist():
+            own = points[holders == holder]
+            inside[shared[holders == holder].unbind(1)] = fit.odds.sample(own) > found[holder].odds.sample(own)
+        box.data.masked_fill_(inside, number)
+    if touching is not None and touching.any() and found:
+        box = classes.around(torch.cat([fit.surface.vertices for fit in found.values()]), 0.0)
+        box.data.copy_(_closed(box, torch.nn.functional.pad(touching, (1, 0, 1, 0))))
+    return classes
+
+
+def meetings(classes: Volume, gap: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Wherever two structures have ``gap`` voxels of background between them along an axis that is not thick.
+
+    Yields:
+        For each axis: the ``(N, 3)`` voxels before the gaps, the ``(3,)`` step, and the ``(N,)`` classes on each side.
+    """
+    for axis, size in enumerate(classes.shape):
+        if size > gap + 1 and classes.spacing[axis] < _THICK * classes.spacing.min():
+            first, *between, last = (classes.data.narrow(axis, start, size - gap - 1) for start in range(gap + 2))
+            is_met = (first != last) & first.bool() & last.bool()
+            for each in between:
+                is_met &= each == 0
+            voxels = is_met.nonzero()
+            step = (torch.arange(3, device=voxels.device) == axis).long()
+            yield voxels, step, first[voxels.unbind(1)].long(), last[voxels.unbind(1)].long()
+
+
+def _closed(classes: Volume, touching: Tensor) -> Tensor:
+    """A gap goes to the later structure, so that the result does not depend on the axes' order or direction."""
+    closed = classes.data.clone()
+    for gap in (1, 2):
+        for voxels, step, before, after in meetings(classes, gap):
+            is_tied = touching[before, after]
+            sides = [before.maximum(after)] if gap == 1 else [before, after]
+            for distance, side in enumerate(sides, 1):
+                index = (voxels[is_tied] + distance * step).unbind(1)
+                closed[index] = closed[index].maximum(side[is_tied].to(closed.dtype))
+    return closed

@@ -1,0 +1,94 @@
+"""Moving all the structures at once to where the context network believes them to be."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmpam.geometry.resampling import blurred
+from torchmpam.geometry.transforms import homogeneous, transform_points
+from torchmpam.geometry.volume import Volume
+from torchmpam.priors import Arrangement
+from torchmpam.settings import Settings
+
+
+@dataclass(frozen=True)
+class PlacementConfig(Settings):
+    """The first minimisation, of the arrangement and region terms over the bodies' poses.
+
+    Args:
+        weight: The energy of a body that has nothing in common with the network's belief in it.
+        votes: What the log of a pose's votes takes off each body's energy.
+        unseen: The overlap that a body is credited with outside the scan.
+        widths: The beliefs' blur in each round, in each structure's radii.
+        steps: Optimiser steps in a round; none leaves the structures in their mean arrangement.
+        rate: The first steps' length, in standard deviations.
+        shifts: Further hypotheses begin this many neighbours away, each way along each of the anatomy's axes.
+        sizes: And others at these sizes.
+    """
+
+    weight: float = 40.0
+    votes: float = 3.0
+    unseen: float = 0.3
+    widths: tuple[float, ...] = (0.4, 0.2)
+    steps: int = 20
+    rate: float = 0.25
+    shifts: tuple[float, ...] = (1.0,)
+    sizes: tuple[float, ...] = (0.8, 1.25)
+
+    may_be_zero = ("votes", "unseen", "steps", "shifts", "sizes")
+
+
+class Placement(NamedTuple):
+    maps: Tensor
+    """``(B, 4, 4)`` of each body, from the anatomy's frame to the scan."""
+    energy: Tensor
+
+
+def place(arrangement: Arrangement, probabilities: Volume, pose: Tensor, config: PlacementConfig) -> Placement:
+    """From the anatomy's rough ``(4, 4)`` pose, and each structure's probabilities.
+
+    Hypotheses are minimised as one batch, and the one of least energy wins. That is what counts a row of vertebrae,
+    which no local look tells apart.
+    """
+    poses = pose @ _hypotheses(arrangement, config)
+    coefficients = poses.new_zeros(len(poses), arrangement.n_coefficients).requires_grad_()
+    optimiser = torch.optim.Adam([coefficients], betas=(0.7, 0.95))
+    for done, width in enumerate(config.widths):
+        beliefs = blurred(probabilities, width * arrangement.sizes)
+        beliefs = beliefs.with_data(beliefs.data[arrangement.owners])
+        for step in range(config.steps):
+            optimiser.param_groups[0]["lr"] = config.rate * (1 - (done + step / config.steps) / len(config.widths))
+            with torch.enable_grad():
+                total = energy(arrangement, beliefs, coefficients, poses, config).sum()
+                (coefficients.grad,) = torch.autograd.grad(total, coefficients)
+            optimiser.step()
+    least, best = energy(arrangement, beliefs, coefficients.detach(), poses, config).min(0, keepdim=True)
+    return Placement(arrangement(coefficients.detach()[best], poses[best])[0], least[0])
+
+
+def energy(
+    arrangement: Arrangement, beliefs: Volume, coefficients: Tensor, poses: Tensor, config: PlacementConfig
+) -> Tensor:
+    """``(H,)`` the prior's energy, plus ``weight`` times 1 - Dice of each body with its channel of the beliefs."""
+    points = transform_points(arrangement(coefficients, poses)[:, :, None], arrangement.points)
+    seen = beliefs.contains(points.detach()).to(points.dtype)
+    believed = (beliefs.sample_each(points.transpose(0, 1)).transpose(0, 1) * seen).mean(-1)
+    inside, shell = (believed * arrangement.volumes / arrangement.volumes[:, :1]).unbind(-1)
+    unseen = 1 - seen[:, :, 0].mean(-1)
+    overlaps = 2 * (inside + config.unseen * unseen) / (1 + inside + shell + unseen)
+    # The anatomy's own place costs nothing.
+    prior = coefficients.square().sum(-1) - coefficients[:, 9:12].square().sum(-1)
+    return prior / 2 + config.weight * (1 - overlaps).sum(-1)
+
+
+def _hypotheses(arrangement: Arrangement, config: PlacementConfig) -> Tensor:
+    """``(H, 4, 4)`` in the anatomy's frame, from the identity on."""
+    centres, points = arrangement.centres.cpu(), arrangement.points[:, 0].flatten(0, 1).cpu()
+    distances = torch.cdist(centres, centres).fill_diagonal_(torch.inf).amin(1)
+    step = float(distances.median()) if len(centres) > 1 else arrangement.radius
+    axes, identity = torch.linalg.eigh(points.mT.cov()).eigenvectors.mT, torch.eye(3).to(centres)
+    shifts = [sign * count * step * axis for count in config.shifts for axis in axes for sign in (1, -1)]
+    resized = [homogeneous(size * identity, 0 * axes[0]) for size in (1, *config.sizes)]
+    return torch.stack([*resized, *(homogeneous(identity, shift) for shift in shifts)]).to(arrangement.poses)

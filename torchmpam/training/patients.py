@@ -1,0 +1,150 @@
+"""Imagined patients for the context network: each point of a step sees its training scan changed in its own way."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmpam.geometry.transforms import quarter_turns, rotation_matrix, transform_points
+from torchmpam.priors.appearance.rays import SHADING_MM
+from torchmpam.priors.context import NEAR, ContextModel
+from torchmpam.training.augmentation import (
+    DARKEST_LESION,
+    LESION_RADII,
+    AugmentationConfig,
+    Draws,
+    vary_intensities,
+    wash_out,
+)
+from torchmpam.training.cases import ContextCase
+
+_SIFTED = 4  # Of so many random points, the one that most misleads the network is a look-alike.
+_TURNED_SIFTED = 0.6  # The share of those that are turned.
+_CLOSE, _FAR = 0.3, 1.2  # How far points stray from a structure, in its radii.
+_LONGEST_CUT = 5.0  # A simulated end of the scan is up to this many of the anatomy's radii from a point,
+_CUT_SIDES = 0.25  # on this share of the six sides.
+# The identity, and then the wrong ways round. Half turns come often: one makes an organ's twin look like it.
+_TURNS = quarter_turns()[[0, *[1, 2, 3] * 6, *range(4, 24)]]
+
+
+class Lesson(NamedTuple):
+    """N points, and what the network should say of them."""
+
+    readings: Tensor
+    """``(N, L, P, C)``"""
+    classes: Tensor
+    """``(N,)`` 0 for the background, and S + 1 where there is no right answer."""
+    position: Tensor
+    """``(N, 3)``"""
+    near: Tensor
+    """``(N,)``"""
+
+
+def imagined(
+    context: ContextModel, cases: Sequence[ContextCase], count: int, config: AugmentationConfig, draws: Draws
+) -> Lesson:
+    """A lesson of ``count`` points a case. Its changes range from none to ``config.severity`` times the usual."""
+    severities = config.severity * draws.uniform(len(cases), count, 1, 1)
+    parts = [_of_case(context, case, own, config, draws) for case, own in zip(cases, severities, strict=True)]
+    lesson = Lesson(*map(torch.cat, zip(*parts, strict=True)))
+    values = lesson.readings
+    if config.washout:
+        values, _ = wash_out(values, values[:, -1:, :1].clamp_min(0.5), config, draws)
+    if config.shading:
+        values = _shaded(values, context, config.shading * severities.view(-1, 1), draws)
+    values = vary_intensities(values + 1, config, draws, severities.view(-1, 1, 1, 1)) - 1
+    return lesson._replace(readings=_mixed(values, context, config, draws))
+
+
+def _of_case(
+    context: ContextModel, case: ContextCase, severity: Tensor, config: AugmentationConfig, draws: Draws
+) -> Lesson:
+    count, pyramid = len(severity), case.pyramid
+    bodies = draws.index(len(case.radii), count)
+    points, ways = _points(context, case, bodies, config, draws)
+    points = pyramid.snapped(points)
+    identity, stretch = torch.eye(3, device=draws.device), config.stretch * severity
+    strains = identity * (stretch * draws.normal(count, 1, 1)).exp() + stretch / 2 * draws.normal(count, 3, 3)
+    warps = _TURNS.to(points, non_blocking=True)[ways] @ rotation_matrix(config.turn * draws.normal(count, 3)) @ strains
+
+    places, own = context.places(pyramid, points, warps), pyramid.places(points)[..., None, None]
+    # The further a level reaches, the more its surroundings slide past the point.
+    reaches = (2 ** torch.arange(places.shape[2], device=draws.device) - 1) * context.reading.spacings[0]
+    slides = config.slide * reaches * draws.normal(3, count, len(reaches))
+    places += torch.tensordot(pyramid.to_places[:3, :3], slides, 1)[..., None]
+    # A shorter scan repeats its last slice, as reading beyond any scan does.
+    radius = pyramid.to_places[:3, :3].norm(dim=1) / case.to_anatomy[:3, 0].norm()
+    ends = _LONGEST_CUT * radius[:, None, None, None] * draws.uniform(2, 3, count, 1, 1)
+    ends = ends.where(draws.uniform(*ends.shape) < _CUT_SIDES, torch.inf)
+    indices = pyramid.indices(places.clamp_min_(own - ends[0]).clamp_max_(own + ends[1]))
+
+    values, seen = pyramid.read(indices), case.classes.index_select(0, indices.flatten()).view_as(indices).int()
+    classes = case.classes[pyramid.indices(own).flatten()].long()
+    rows = slice(first := round(config.upset * count), first + round(config.lesions * count))
+    values[rows] = _with_lesions(values[rows], seen[rows], context, warps[rows], case.radii[bodies[rows]], draws)
+    # Each structure is brighter or darker by itself, as with another contrast phase or sequence.
+    tones = config.tone * severity * draws.normal(count, context.structures + 2, values.shape[-1])
+    seen += tones.shape[1] * torch.arange(count, dtype=seen.dtype, device=draws.device)[:, None, None]
+    for channel, tone in zip(values.unbind(-1), tones.unbind(-1), strict=True):
+        channel += tone.flatten().index_select(0, seen.flatten()).view_as(seen)
+
+    position = transform_points(case.to_anatomy, points)
+    near = (position.norm(dim=-1) < NEAR) & (ways == 0)
+    classes = classes.masked_fill((ways > 0) & (classes > 0), context.structures + 1)
+    return Lesson(values, classes, position, near.to(values.dtype))
+
+
+def _points(
+    context: ContextModel, case: ContextCase, bodies: Tensor, config: AugmentationConfig, draws: Draws
+) -> tuple[Tensor, Tensor]:
+    """``(N, 3)`` points, and which of the turns each sees its scan in.
+
+    Most are in or close to a body, and some further off. The first few see it the wrong way round. The last sixth are
+    look-alikes: the places and turns, anywhere in the scan, that most mislead the network.
+    """
+    count, sixth = len(bodies), len(bodies) // 6
+    strays = torch.where(torch.arange(count, device=draws.device) < 4 * sixth, _CLOSE, _FAR) * case.radii[bodies]
+    points = case.inner[bodies, draws.index(case.inner.shape[1], count)] + strays[:, None] * draws.normal(count, 3)
+    ways = (1 + draws.index(len(_TURNS) - 1, count)) * (torch.arange(count, device=draws.device) < config.upset * count)
+    if sixth:
+        anywhere = transform_points(case.from_unit_cube, draws.uniform(_SIFTED * sixth, 3))
+        turned = draws.index(len(_TURNS), len(anywhere)) * (
+            draws.uniform(len(anywhere)) < _TURNED_SIFTED * bool(config.upset)
+        )
+        with torch.no_grad():
+            odds = context.survey(case.pyramid, anywhere, _TURNS.to(points, non_blocking=True)[turned]).near
+        is_right = (transform_points(case.to_anatomy, anywhere).norm(dim=-1) < 1.1 * NEAR) & (turned == 0)
+        worst = odds.masked_fill(is_right, -2.0).topk(sixth).indices
+        points[-sixth:], ways[-sixth:] = anywhere[worst], turned[worst]
+    return points, ways
+
+
+def _with_lesions(
+    values: Tensor, classes: Tensor, context: ContextModel, warps: Tensor, radii: Tensor, draws: Draws
+) -> Tensor:
+    """A dark ball near each point, in the structure that the point, or else a place close to it, is in."""
+    count, (least, most) = len(values), LESION_RADII
+    sizes = radii[:, None, None] * (least + (most - least) * draws.uniform(count, 1, 1))
+    offsets = (warps / sizes) @ context.constellation.flatten(0, 1).mT + 0.5 * draws.normal(count, 3, 1)
+    is_in_ball = (offsets.square().sum(1) < 1).view_as(classes)
+    own = classes[:, :1, :1].where(classes[:, :1, :1] > 0, classes[:, :1].amax(2, keepdim=True))
+    darker = (values - DARKEST_LESION * draws.uniform(count, 1, 1, 1)).clamp_min(-2)
+    return darker.where((is_in_ball & (classes == own) & (own > 0))[..., None], values)
+
+
+def _shaded(values: Tensor, context: ContextModel, amounts: Tensor, draws: Draws) -> Tensor:
+    """Times a wave of gain across each point's surroundings, with the window's lower end for no signal."""
+    count, offsets = len(values), context.constellation.flatten(0, 1)
+    waves = torch.addmm(torch.pi * draws.normal(count, 1), draws.normal(count, 3) / SHADING_MM, offsets.mT).sin_()
+    return (values + 2) * (waves * (amounts * draws.normal(count, 1))).exp_().view(*values.shape[:3], 1) - 2
+
+
+def _mixed(values: Tensor, context: ContextModel, config: AugmentationConfig, draws: Draws) -> Tensor:
+    """Beyond a random plane, a point sees another's surroundings, so that no one landmark is relied on."""
+    count, spacings = len(values), context.reading.spacings
+    heights = F.normalize(draws.normal(count, 3), dim=-1) @ context.constellation.flatten(0, 1).mT
+    distances = 4 * spacings[0] * 2 ** (4 * draws.uniform(count, 1))
+    is_beyond = heights > distances.where(draws.uniform(count, 1) < config.mixing, torch.inf)
+    return values.lerp(values.roll(count // 3 + 1, 0), is_beyond.view(*values.shape[:3], 1).to(values.dtype))
