@@ -66,7 +66,10 @@ def test_each_structure_is_a_sound_mesh_and_has_its_data_sets_value(anatomy, pat
     assert torch.equal(found.mask.data, found.labels.data > 0)
     for name in found:
         surface = found[name].surface
-        assert (found[name].status, found[name].volume_ml) == ("ok", pytest.approx(surface.volume() / 1000, rel=0.03))
+        assert (found[name].status, found[name].volume_ml) == (
+            "ok",
+            pytest.approx(float(surface.volume()) / 1000, rel=0.03),
+        )
         assert surface.corresponds_to(anatomy[name.upper()].shape_prior.reference)
         assert as_trimesh(surface).is_volume
         assert not crossing_faces(surface).any()
@@ -184,7 +187,7 @@ def test_a_prone_training_case_is_turned_and_is_no_oddity(labelled, caplog):
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        (lambda labels: torch.tensor([0, 4, 2, 3, 1])[labels.long()].byte(), "swapped left for right"),
+        (lambda labels: torch.tensor([0, 4, 2, 3, 1])[labels.long()].byte(), "swapped"),
         (lambda labels: labels.roll(6, 1), "shifted"),
     ],
 )
@@ -192,8 +195,8 @@ def test_a_case_whose_labels_are_swapped_or_shifted_is_named(labelled, caplog, m
     data = ScanDataModule(labelled(lambda number, labels: mistake(labels) if number == 2 else labels))
     with caplog.at_level(logging.WARNING, "torchmpam"):
         Builder(data, COARSE, Cache(), silently).build()
-    (message,) = (message for message in caplog.messages if "check it" in message)
-    assert message.startswith("case3: ") and words in message
+    (message,) = (message for message in caplog.messages if words in message)
+    assert message.startswith("case3: ")
 
 
 def test_separate_labels_are_cross_validated_by_structure(labelled, tmp_path):

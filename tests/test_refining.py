@@ -45,7 +45,7 @@ def test_a_perfect_prediction_stays_and_a_shifted_one_is_overruled(atlas, unseen
 def test_a_fit_of_an_odd_shape_overrules_only_a_prediction_that_is_as_odd(
     atlas, unseen, monkeypatch, theirs, is_overruled
 ):
-    monkeypatch.setattr("torchmpam.segmentation.segmenter.plausibility", lambda *_: torch.tensor([0.4]))
+    monkeypatch.setattr("torchmpam.segmentation.verdict.plausibility", lambda *_: torch.tensor(0.4))
     monkeypatch.setattr("torchmpam.segmentation.refinement.plausibility", lambda *_: torch.tensor(theirs))
     scan, truth = unseen
     shifted = truth.with_data(truth.data.roll(3, 1))

@@ -34,8 +34,8 @@ class LocalisationConfig(Settings):
     Args:
         any_orientation: Whether the patient may lie any way. If not, it is as the header says, to about 30°.
         turned_share: What the votes for another orientation than the header's count,
-        turned_cost: and how many it then loses, of the 10 to 50 that a good pose has. An organ's twin, upside down, can look
-            much like it, so the header is overruled only by ample evidence.
+        turned_cost: and how many it then loses, of the 10 to 50 that a good pose has. An organ's twin, upside down,
+            can look much like it, so the header is overruled only by ample evidence.
         candidates: How many peaks of the votes are looked at closely.
         rivals: At how many of those, at most, the structures are placed.
         rival_share: The share of the best one's votes that another needs for that.

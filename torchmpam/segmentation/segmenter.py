@@ -127,7 +127,7 @@ class Segmenter:
             verdict.region_sign(surface, attempt.odds),
             verdict.place_sign(said, positions, attempt.scan.volume.contains(points)),
             verdict.boundary_sign(stacked([surface]), self.view(index, [attempt]))[0] / structure.summary.boundary,
-            plausibility(structure.shape_prior, surface),
+            verdict.shape_sign(surface, structure.shape_prior),
         )
         return Signs(*torch.stack(signs).tolist())
 

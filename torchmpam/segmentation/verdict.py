@@ -13,6 +13,8 @@ from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.priors.appearance.evidence import Evidence
 from torchmpam.priors.appearance.prior import View
 from torchmpam.priors.context import Whereabouts
+from torchmpam.priors.shape.model import ShapeModel
+from torchmpam.priors.shape.plausibility import plausibility
 from torchmpam.settings import Settings
 
 type Status = Literal["ok", "doubtful", "not_found"]
@@ -21,6 +23,7 @@ WITNESSES = 400
 """The first so many vertices are where a sign is read."""
 
 _POSITION_WIDTH = 0.5  # In the anatomy's radii.
+_LEAST_VOLUME = 1 / 3  # Of the usual, below which a size counts against a fit.
 
 
 class Signs(NamedTuple):
@@ -33,7 +36,7 @@ class Signs(NamedTuple):
     boundary: float
     """The appearance prior's support for it, over that for the training labels."""
     shape: float
-    """Its plausibility: part of an organ can have a clean edge all round, but not the organ's proportions."""
+    """Its plausibility: part of an organ can have a clean edge all round, but not its proportions or size."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,12 @@ class ConfidenceConfig(Settings):
     Args:
         odds: Its log odds where every sign is 1.
         weights: Of the region, the place, the boundary and the shape.
-        least_presence: A structure is not found if its region times its place is below this.
+        least_presence: A structure is not found if its region, times the root of its place and shape, is below this.
     """
 
-    odds: float = 4.0
-    weights: tuple[float, float, float, float] = (5.0, 1.0, 4.0, 2.0)
-    least_presence: float = 0.1
+    odds: float = 5.0
+    weights: tuple[float, float, float, float] = (12.0, 2.0, 4.0, 2.0)
+    least_presence: float = 0.2
 
     may_be_zero = ("weights", "least_presence")
 
@@ -61,10 +64,15 @@ class Verdict(NamedTuple):
     @classmethod
     def of(cls, signs: Signs, config: ConfidenceConfig) -> Verdict:
         logs = (math.log(min(max(sign, 1e-3), 1)) for sign in signs)
-        confidence = 1 / (1 + math.exp(-config.odds - math.sumprod(config.weights, logs)))
-        if signs.region * signs.place < config.least_presence:
+        confidence = 1 / (1 + math.exp(min(-config.odds - math.sumprod(config.weights, logs), 100)))
+        if signs.region * (signs.place * min(signs.shape, 1)) ** 0.5 < config.least_presence:
             return cls(min(confidence, 0.49), "not_found")
         return cls(confidence, "ok" if confidence >= 0.5 else "doubtful")
+
+
+def shape_sign(surface: Surface, model: ShapeModel) -> Tensor:
+    """A surface that has nothing to hold on to shrinks."""
+    return plausibility(model, surface) * ((surface.radius() / model.radius) ** 3 / _LEAST_VOLUME).clamp_max(1)
 
 
 def region_sign(surface: Surface, odds: Volume) -> Tensor:

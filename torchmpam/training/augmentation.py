@@ -32,8 +32,8 @@ class AugmentationConfig(Settings):
         noise: Of each sample.
         tone: Of each structure's own intensity, for the context model.
         shading: Of the log of a smooth gain across a scan that is not CT, for the context model.
-        severity: For the context model, each point's stretch, tone, shading, gain, bias and bend are from 0 to this many
-            times as large. Some points then teach fine detail, and others a very different patient.
+        severity: For the context model, each point's stretch, tone, shading, gain, bias and bend are from 0
+            to this many times as large. Some points then teach fine detail, and others a very different patient.
         mixing: The share of its points that see another point's surroundings on one side.
         upset: The share that lie the wrong way round, from which it learns a patient's orientation.
     """

@@ -90,7 +90,7 @@ class Builder:
             structures.append(Structure(shape, appearance, _summary(*identity[label], pairs)))
         summary = Summary(len(cases), [name for label, (name, _) in enumerate(identity) if label not in labels])
         atlas = Atlas(structures, context, arrangement, config.segmentation, summary).to(device)
-        point_out_odd_cases(cases, [case.name for case in self.data.cases], atlas.names)
+        point_out_odd_cases(cases, [case.name for case in self.data.cases], atlas.names, turns)
         return atlas, cases, layout
 
     @full_precision()

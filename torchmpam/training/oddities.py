@@ -15,12 +15,14 @@ logger = logging.getLogger(__name__)
 
 # How many times larger, smaller, longer or flatter than the median a case may be.
 _ODD_VOLUME, _ODD_PROPORTION = 2.5, 1.7
-_MIRROR_LEAD = 0.15  # By how much better a label's surroundings may match the other cases' in a mirror.
-_LEAST_CONTRAST = 0.55  # The share of the usual agreement between a case's edges and the other cases'.
+_MIRROR_LEAD = 0.3  # By how much better a label's surroundings may match the other cases' in a mirror.
+_LEAST_CONTRAST = 0.75  # The share of the usual agreement between a case's edges and the other cases'.
 _VERTICES, _PATCH = 300, 11
 
 
-def point_out_odd_cases(cases: Sequence[TuningCase], names: Sequence[str], structures: Sequence[str]) -> None:
+def point_out_odd_cases(
+    cases: Sequence[TuningCase], names: Sequence[str], structures: Sequence[str], turns: Tensor
+) -> None:
     """Warn of labels that are swapped left for right, lie off their image, or have an odd size or shape."""
     mirrored: dict[int, list[str]] = {}
     agreements = torch.full((len(cases), len(structures)), torch.nan)
@@ -41,6 +43,8 @@ def point_out_odd_cases(cases: Sequence[TuningCase], names: Sequence[str], struc
     for k, name in enumerate(names):
         if k in mirrored:
             logger.warning("%s: seems to be swapped left for right (%s); check it", name, listed(mirrored[k]))
+        elif not torch.allclose(turns[k], torch.eye(3)):
+            logger.warning("%s: lies another way than the others, and is turned; or its labels are swapped", name)
         elif agreement[k] < _LEAST_CONTRAST * agreement.nanmedian():
             logger.warning("%s: the label seems to be shifted or flipped from its image; check it", name)
 

@@ -1,5 +1,6 @@
 """Imagined patients for the context network: each point of a step sees its training scan changed in its own way."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -107,7 +108,8 @@ def _points(
     count, sixth = len(bodies), len(bodies) // 6
     strays = torch.where(torch.arange(count, device=draws.device) < 4 * sixth, _CLOSE, _FAR) * case.radii[bodies]
     points = case.inner[bodies, draws.index(case.inner.shape[1], count)] + strays[:, None] * draws.normal(count, 3)
-    ways = (1 + draws.index(len(_TURNS) - 1, count)) * (torch.arange(count, device=draws.device) < config.upset * count)
+    ways = 1 + draws.index(len(_TURNS) - 1, count)
+    ways[math.ceil(config.upset * count) :] = 0
     if sixth:
         anywhere = transform_points(case.from_unit_cube, draws.uniform(_SIFTED * sixth, 3))
         turned = draws.index(len(_TURNS), len(anywhere)) * (

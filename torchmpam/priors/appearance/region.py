@@ -25,7 +25,8 @@ class RegionConfig(Settings):
         first_points: Those of that first look, times the root of the number of structures.
         guidance: The power of the arrangement's prior on the network's odds. It tells apart structures that look alike.
         guidance_width: How far that prior reaches beyond a structure's expected place, in its radii.
-        lift: Added to the log odds. In a new patient the network misses far more than it invents.
+        lift: Added to the log odds, times the share of the belief that is unsure. In a new patient the network misses
+            far more than it invents.
         least_volume: They are lifted further until they hold this share of the structure's expected volume, so that
             one that the network is unsure of does not shrink to nothing.
         most_lift: But by no more than this.
@@ -36,11 +37,11 @@ class RegionConfig(Settings):
     doubt: float = 0.003
     surest: float = 4.0
     cell: float = 0.07
-    points: int = 24_000
-    first_points: int = 30_000
+    points: int = 14_000
+    first_points: int = 20_000
     guidance: float = 0.5
     guidance_width: float = 0.35
-    lift: float = 2.0
+    lift: float = 6.0
     least_volume: float = 0.9
     most_lift: float = 2.0
 
@@ -77,4 +78,6 @@ def lift(odds: Volume, expected: Tensor, config: RegionConfig) -> Tensor:
     """What to add to a structure's log odds, given the mm³ of it that are ``expected`` in the scan."""
     values = odds.data.flatten().sort(descending=True).values
     rank = (config.least_volume * expected / odds.voxel_volume).long().clamp(0, len(values) - 1)
-    return config.lift + (-values[rank[None]][0]).clamp(0, config.most_lift)
+    believed = values.sigmoid()
+    unsure = 1 - believed.square().sum() / believed.sum()
+    return config.lift * unsure + (-values[rank[None]][0]).clamp(0, config.most_lift)
