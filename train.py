@@ -5,15 +5,15 @@ python train.py --config configs/liver.yaml --data.dataset DATASET --trainer.dev
 
 import sys
 
-from torchmpam.cli import plainly
-from torchmpam.progress import with_progress
-from torchmpam.runs.jobs import parse_job
-from torchmpam.runs.training import train
+from torchmpam.cli import plainly, share_the_machine
 
 
 def main() -> int:
-    train(parse_job(sys.argv[1:]), with_progress)
-    return 0
+    share_the_machine()
+    from torchmpam.cli.commands import run_training
+    from torchmpam.runs.jobs import parse_job
+
+    return run_training(parse_job(sys.argv[1:]))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import torch
 import yaml
 from common import OUT, TASKS, print_table, timed
 from matplotlib.figure import Figure
+from torchmpam.training.appearance import cluster_case
 
 from torchmpam import Atlas, read_volume
 from torchmpam.clustering import spectral_embedding
@@ -31,7 +32,6 @@ from torchmpam.runs.jobs import TrainingJob, parse_job
 from torchmpam.runs.training import fit
 from torchmpam.segmentation import SegmentationConfig, Stage
 from torchmpam.training import AtlasConfig, DataConfig, ScanDataModule
-from torchmpam.training.appearance import cluster_case
 
 ROOT, DATASET = Path(__file__).parents[1], TASKS["liver"].folder
 SIZES = (3856, 7586, 11760, 35280)

@@ -1,4 +1,4 @@
-"""Learn an organ's shape and boundary appearance from a few labelled scans, and segment new ones.
+"""Learn the shape and boundary appearance of anatomy from a few labelled scans, and segment new ones.
 
 Names are imported on first use, so that ``torchmpam --help`` does not wait for torch.
 """
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torchmpam.io import write_surface as write_surface
     from torchmpam.io import write_volume as write_volume
     from torchmpam.priors import ShapeModel as ShapeModel
+    from torchmpam.runs.study import compare as compare
 
 _PACKAGES = (
     "clustering",
@@ -27,12 +28,14 @@ _PACKAGES = (
     "registration",
     "runs",
     "segmentation",
+    "study",
     "training",
 )
 _HOMES = {
     "Atlas": "atlas",
     "InputError": "errors",
     "ShapeModel": "priors",
+    "compare": "runs.study",
     "Surface": "geometry",
     "Volume": "geometry",
     "read_surface": "io",

@@ -46,6 +46,10 @@ class Summary:
     cases: int = 0
     left_out: list[str] = field(default_factory=list)
     """The labels that no surface could carry."""
+    unlabelled: int = 0
+    """How many unlabelled scans it has learned from."""
+    validation: dict[str, float] = field(default_factory=dict)
+    """Each structure's mean Dice on cases that were kept back."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +196,8 @@ class Atlas(nn.Module):
     def _scan(self, volume: Volume) -> Scan:
         if not isinstance(volume, Volume):
             raise InputError(f"a scan must be a Volume, as from read_volume, got {type(volume).__name__}")
+        if self.arrangement.poses.is_mps:
+            raise InputError("Apple's MPS has no float64, which voxelising needs; keep the atlas on the CPU")
         scan = self.context.scan(volume)
         scan.check_finite()
         scan.check_units()

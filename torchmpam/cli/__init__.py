@@ -5,12 +5,14 @@ import sys
 from collections.abc import Callable, Sequence
 
 from torchmpam.cli.arguments import build_parser
+from torchmpam.cli.threads import share_the_machine
 from torchmpam.errors import InputError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = build_parser().parse_args(arguments)
+    share_the_machine()
     from torchmpam.cli import commands
 
     return plainly(lambda: getattr(commands, options.command)(options))

@@ -21,6 +21,9 @@ def build_parser() -> ArgumentParser:
     train.add_argument("--out", required=True, metavar="FILE", help="the atlas to write, such as liver.mpam")
     train.add_argument("--config", action="append", default=[], metavar="FILE", help="YAML settings; later files win")
     train.add_argument("--separate", action="store_true", help="each --label is a structure, and --out is a folder")
+    train.add_argument(
+        "--validation", type=count_or_path, metavar="N_OR_DATASET", help="score the last N cases, or others, unseen"
+    )
     train.add_argument("--resume", action="store_true", help="go on from an interrupted training's last checkpoint")
 
     segment = command("segment", "find the structures in scans")
@@ -39,6 +42,23 @@ def build_parser() -> ArgumentParser:
         each.add_argument("--references", type=Path, metavar="MASK_OR_FOLDER", help="true labels, for the report")
         each.add_argument("--resume", action="store_true", help="redo only the cases that are missing or out of date")
         each.add_argument("--mesh-format", choices=["ply", "stl", "obj", "off", "vtk", "vtp"], default="ply")
+        each.add_argument(
+            "--format",
+            dest="formats",
+            nargs="+",
+            choices=["nifti", "seg.nrrd", "dicom-seg", "rtstruct"],
+            default=["nifti"],
+            help="of the labels; the last two need DICOM scans",
+        )
+
+    export = command("export", "make an nnU-Net data set of the accepted, or else the ok, results")
+    compare = command("compare", "test where structures differ between groups of subjects")
+    for each in (export, compare):
+        each.add_argument("results", type=Path, metavar="DIR", help="a folder that segment or refine wrote")
+        each.add_argument("--decisions", type=Path, metavar="FILE.csv", help="as saved from the report")
+    export.add_argument("--out", type=Path, required=True, metavar="DATASET")
+    export.add_argument("--scans", type=Path, metavar="FOLDER", help="where the scans are, if they have moved")
+    _add_study(compare)
 
     shapes = command("shapes", "learn a shape model from masks or meshes alone")
     shapes.add_argument("shapes", type=Path, nargs="+", metavar="SHAPE_OR_FOLDER")
@@ -78,13 +98,17 @@ def build_parser() -> ArgumentParser:
             help="one structure in the label files; several mean their union; default: each label is a structure",
         )
         each.add_argument("--orientation", metavar="RAS", help="where the axes point, for headers that do not say")
-    for each in (train, segment, refine, shapes, evaluate, crossval, inspect):
+    for each in (train, segment, refine, export, compare, shapes, evaluate, crossval, inspect):
         each.add_argument("--overwrite", action="store_true", help="replace earlier outputs")
     return parser
 
 
 def folds(text: str) -> int | None:
     return None if text.lower() == "loo" else int(text)
+
+
+def count_or_path(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -96,4 +120,24 @@ def _add_dataset(parser: ArgumentParser) -> None:
     parser.add_argument("dataset", help="a Decathlon or nnU-Net folder, a CSV of pairs, or a folder of scans")
     parser.add_argument("--label-folder", metavar="DIR", help="the labels of a plain folder of scans")
     parser.add_argument("--cases", type=int, metavar="N", help="use only the first N cases")
+    parser.add_argument("--unlabelled", metavar="SCANS", help="a folder of further scans to learn from")
     parser.add_argument("--modality", metavar="CT|MR", help="if the data set does not say")
+
+
+def _add_study(parser: ArgumentParser) -> None:
+    parser.add_argument("--table", type=Path, required=True, metavar="FILE.csv", help="a row for each case")
+    parser.add_argument("--by", required=True, metavar="COLUMN", help="two groups, several, or a number such as age")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for tables, meshes and a page")
+    for option, metavar, purpose in (
+        ("--adjust", "COLUMN", "covariates"),
+        ("--only", "COLUMN=VALUE,...", "use only these rows; the first value of --by is the baseline"),
+        ("--categorical", "COLUMN", "columns whose numbers stand for groups"),
+    ):
+        parser.add_argument(option, action="extend", nargs="+", default=[], metavar=metavar, help=purpose)
+    parser.add_argument("--subject", metavar="COLUMN", help="whose each case is; default: `subject` or `patient`")
+    parser.add_argument("--remove-size", action="store_true", help="compare shapes at one size")
+    parser.add_argument(
+        "--leave-out", nargs="*", choices=["doubtful", "truncated"], default=["truncated"], help="default: truncated"
+    )
+    parser.add_argument("--permutations", type=int, default=5000, metavar="N", help="default: 5000")
+    parser.add_argument("--seed", type=int, default=0)

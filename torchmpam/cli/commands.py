@@ -4,9 +4,10 @@ import sys
 from argparse import Namespace
 from dataclasses import fields, replace
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from torchmpam.errors import InputError
+from torchmpam.errors import InputError, listed
 from torchmpam.progress import with_progress
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ def demo(options: Namespace) -> int:
 
 
 def train(options: Namespace) -> int:
-    from torchmpam.runs import training
     from torchmpam.runs.atlases import slug
 
     job = replace(_job(options, options.config), out=options.out)
@@ -31,24 +31,42 @@ def train(options: Namespace) -> int:
     if options.separate:  # Its --out is a folder.
         name = slug(str(job.data.labels[0])) if len(job.data.labels) == 1 else "anatomy"
         job = replace(job, out=str(Path(job.out, f"{name}.mpam")))
+    return run_training(job)
+
+
+def run_training(job: TrainingJob) -> int:
+    from torchmpam.runs import training
+
     atlas = training.train(job, with_progress)
+    if not training.is_first_rank():
+        return 0
+    if scores := atlas.summary.validation:
+        means = [("mean", fmean(scores.values()))] * (len(scores) > 1)
+        _print_table(
+            [["structure", "validation Dice"], *([name, f"{each:.3f}"] for name, each in [*scores.items(), *means])]
+        )
     learned = f"{len(atlas.structures)} structure(s) from {atlas.summary.cases} scan(s)"
+    learned += f" and {atlas.summary.unlabelled} unlabelled" * bool(job.data.unlabelled)
     print(f"{job.out} is ready, with {learned}. Logs and checkpoints are in {job.out}.run.")
     return 0
 
 
 def segment(options: Namespace) -> int:
     from torchmpam.runs.inputs import SegmentingJob
+    from torchmpam.runs.report import worth_correcting
     from torchmpam.runs.segmenting import segment_scans
 
     job = SegmentingJob(**_given(options, SegmentingJob))
-    records = segment_scans(job, with_progress)
+    cards = segment_scans(job, with_progress)
+    records = {card.name: card.record for card in cards}
     is_named, rows = any("organs" in record for record in records.values()), []
     for name, record in records.items():
         for structure, each in record.get("organs", {"": record}).items():
             verdict = each["status"], f"{each['confidence']:.2f}", f"{each['volume_ml']:.1f}", "yes" * each["truncated"]
             rows.append([name, *[structure] * is_named, *verdict])
     _print_table([["case", *["structure"] * is_named, "status", "confidence", "ml", "truncated"], *rows])
+    if len(suggested := worth_correcting(cards)) > 1:
+        print(f"Least confident, so correct these first: {', '.join(suggested)}.")
     when = " once the last shard has ended" * (job.shard[1] > 1)
     print(f"Open {job.out / 'report.html'} to see the results{when}.")
     for name, record in records.items():
@@ -61,6 +79,39 @@ def segment(options: Namespace) -> int:
 
 
 refine = segment
+
+
+def export(options: Namespace) -> int:
+    from torchmpam.runs.export import ExportJob, export
+
+    done = export(ExportJob(**_given(options, ExportJob)), with_progress)
+    print(f"Wrote {len(done.taken)} case(s) to {options.out}.")
+    reason = "not accepted" if options.decisions else "not ok"
+    kinds = {
+        "Corrected": done.corrected,
+        "With structures to ignore": done.partly,
+        f"Left out, {reason}": done.left_out,
+    }
+    for kind, names in kinds.items():
+        if names:
+            print(f"{kind} ({len(names)}): {listed(names)}")
+    return 0
+
+
+def compare(options: Namespace) -> int:
+    from torchmpam.runs.study import StudyJob, run_study
+
+    study = run_study(StudyJob(**_given(options, StudyJob)), with_progress)
+    rows = [
+        [each.structure, each.measure, f"{each.effect:.3g} {each.unit}", f"{each.p:.4f}", f"{each.p_corrected:.4f}"]
+        for each in study.tests
+    ]
+    print(study.question)
+    _print_table([["structure", "measure", "effect", "p", "corrected"], *rows])
+    for (group, why, done), names in study.notes_by_group().items():
+        print(f"{group + ': ' if group else ''}{why}, {done} ({len(names)}): {listed(names)}")
+    print(f"Open {options.out / 'compare.html'} to see the maps.")
+    return 0
 
 
 def shapes(options: Namespace) -> int:

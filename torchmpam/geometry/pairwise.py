@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+
+from torchmpam.geometry.precision import recomputed
 
 # Pairs in one tile: what fits a CPU's cache, or fills a GPU.
 _CPU_TILE, _GPU_TILE = 2**19, 2**26
@@ -47,7 +48,7 @@ def _tiles[Reduced](
     step = max(1, (_CPU_TILE if x.is_cpu else _GPU_TILE) // pairs_a_row)
     for start in range(0, max(1, x.shape[-2]), step):
         rows = slice(start, start + step)
-        yield checkpoint(tile, rows, use_reentrant=False) if x.requires_grad or y.requires_grad else tile(rows)
+        yield recomputed(tile, rows) if x.requires_grad or y.requires_grad else tile(rows)
 
 
 def kernel_sum(x: Tensor, y: Tensor, values: Tensor, sigma: float | Tensor) -> Tensor:

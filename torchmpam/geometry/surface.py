@@ -138,7 +138,7 @@ class Surface:
 
     def corresponds_to(self, other: Surface) -> bool:
         """Whether the two have the same faces, so that their vertices match one to one."""
-        return self.faces is other.faces or torch.equal(self.faces, other.faces)
+        return self.faces is other.faces or torch.equal(self.faces, other.faces.to(self.faces.device))
 
     def face_elements(self) -> tuple[Tensor, Tensor]:
         """Each face's ``(..., F, 3)`` centre, and its ``(..., F, 3)`` normal, whose length is its area."""

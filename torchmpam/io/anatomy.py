@@ -11,10 +11,20 @@ import torch
 from torchmpam.errors import InputError
 from torchmpam.geometry.resampling import resample_mask
 from torchmpam.geometry.volume import Volume, label_type
-from torchmpam.io import nrrd, predictions, surfaces
+from torchmpam.io import predictions, surfaces
 from torchmpam.io.files import AnyPath, reading
-from torchmpam.io.labels import Label, Role, check_header, placed, read_label, segment_labels, whole_numbers
+from torchmpam.io.labels import (
+    Label,
+    Role,
+    check_header,
+    placed,
+    read_label,
+    segment_labels,
+    segments_in,
+    whole_numbers,
+)
 from torchmpam.io.organ import Organ, is_ignore
+from torchmpam.io.segments import Segment
 from torchmpam.io.volumes import read_volume
 
 MOST_STRUCTURES = 1000
@@ -75,8 +85,8 @@ def read_structures(
     with reading(path, "a label"):
         if Path(path).suffix.lower() in surfaces.SUFFIXES:
             raise InputError("is a mesh, which can hold only one structure; choose one with --label")
-        if segments := nrrd.segments(Path(path)):
-            labels = _from_segments(Path(path), segments, structures)
+        if segments := segments_in(path):
+            labels = _from_segments(Path(path), segments, structures, grid)
         elif role == "reference":
             labels = _from_values(read_volume(path, orientation, dtype=None), structures)
         else:
@@ -92,8 +102,8 @@ def _labels_in(path: AnyPath, organ: Organ, orientation: str | None) -> list[int
     with suppress(InputError), reading(path, "a label"):
         if Path(path).suffix.lower() in surfaces.SUFFIXES:
             return []
-        if segments := nrrd.segments(Path(path)):
-            return [segment.name for segment in segments if not is_ignore(segment.name)]
+        if segments := segments_in(path):
+            return [segment.name for segment in segments if segment.is_anatomy and not is_ignore(segment.name)]
         voxels = whole_numbers(read_volume(path, orientation, dtype=None).in_memory_order().data)
         return [value for value in map(int, voxels[voxels > 0].unique()) if value not in organ.ignored]
     return []
@@ -116,15 +126,15 @@ def _from_values(volume: Volume, structures: Sequence[Organ]) -> LabelMap:
     return LabelMap(classes, volume.with_data(unknown) if unknown is not None and unknown.any() else None)
 
 
-def _from_segments(path: Path, segments: list[nrrd.Segment], structures: Sequence[Organ]) -> LabelMap:
-    label_of, voxels = segment_labels(path, segments), {}
-    for number, structure in enumerate(structures, 1):
-        if names := [segment.name for segment in segments if structure.is_named(segment.name)]:
-            structure = replace(structure, labels=names)
-        with suppress(InputError):  # This case lacks the structure.
-            voxels[number] = label_of(structure).mask.data.nonzero()
-    grid, ignored = label_of(Organ())
-    classes = torch.zeros_like(grid.data, dtype=label_type(len(structures)))
+def _from_segments(path: Path, segments: list[Segment], structures: Sequence[Organ], grid: Volume | None) -> LabelMap:
+    label_of, voxels = segment_labels(path, segments, grid), {}
+    names = [[segment.name for segment in segments if structure.is_named(segment.name)] for structure in structures]
+    for number, (structure, own) in enumerate(zip(structures, names, strict=True), 1):
+        if own or not any(names):  # Numbers differ from file to file, so they count only where no name is known.
+            with suppress(InputError):  # This case lacks the structure.
+                voxels[number] = label_of(replace(structure, labels=own or structure.labels)).mask.data.nonzero()
+    blank, ignored = label_of(Organ([next(each.name for each in segments if not is_ignore(each.name))]))
+    classes = torch.zeros_like(blank.data, dtype=label_type(len(structures)))
     for number in sorted(voxels, key=lambda number: -len(voxels[number])):
         classes[voxels[number].unbind(1)] = number
-    return LabelMap(grid.with_data(classes), ignored)
+    return LabelMap(blank.with_data(classes), ignored and ignored.with_data(ignored.data & (classes == 0)))

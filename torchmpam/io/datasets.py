@@ -1,17 +1,21 @@
 """Labelled data sets: Decathlon and nnU-Net folders, a pair of plain folders, or a CSV of pairs."""
 
 import json
+import logging
 import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from torchmpam.errors import InputError
+from torchmpam.errors import InputError, listed
+from torchmpam.io import dicom
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.folders import case_name, find_cases, find_masks
-from torchmpam.io.tables import read_table
+from torchmpam.io.tables import PATIENT, read_table
 from torchmpam.io.volumes import Source
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Case:
     images: tuple[Source, ...]
     """One for each channel, or one that holds them all."""
     label: Source
+    patient: str | None = None
+    """Whose it is, if a table says. One patient's scans are never both learned from and scored."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,8 @@ def read_dataset(path: AnyPath, label_folder: AnyPath | None = None) -> Dataset:
 
     Args:
         path: A folder with ``dataset.json``, or with ``imagesTr`` and ``labelsTr`` (or ``images`` and ``labels``); a
-            CSV with the columns ``image`` and ``label``; or, with ``label_folder``, a folder of scans.
+            CSV with the columns ``image`` and ``label``; a tree of DICOM scans with their SEG or RTSTRUCT files;
+            or, with ``label_folder``, a folder of scans.
         label_folder: The labels of those scans, under the same case names.
     """
     path = Path(path)
@@ -55,9 +62,12 @@ def read_dataset(path: AnyPath, label_folder: AnyPath | None = None) -> Dataset:
     elif not (dataset := declared_in(path)).cases:
         folders = {entry.name.casefold(): entry for entry in path.iterdir()}
         images, labels = (folders.get(f"{word}tr") or folders.get(word) for word in ("images", "labels"))
-        if not images or not labels:
+        if images and labels:
+            dataset = replace(dataset, cases=_paired(images, labels, len(dataset.modalities)))
+        elif drawn := dicom.find_labels(path):
+            dataset = replace(dataset, cases=_exported(path, drawn))
+        else:
             raise InputError(f"{path}: has no imagesTr and labelsTr; if these are the scans, add --label-folder")
-        dataset = replace(dataset, cases=_paired(images, labels, len(dataset.modalities)))
     if not dataset.cases:
         raise InputError(f"{path}: lists no cases; add some")
     return dataset
@@ -98,19 +108,38 @@ def _listed(folder: Path, entry: dict[str, str], channels: int) -> Case:
 def _paired(image_folder: Path, label_folder: Path, channels: int) -> tuple[Case, ...]:
     images, labels = find_cases([image_folder], max(channels, 1)), find_masks([label_folder])
     by_name = {name.casefold(): file for name, file in labels.items()}
+    series = {files[0]: name for name, files in images.items() if isinstance(files[0], dicom.Series)}
+    if not by_name.keys() >= {name.casefold() for name in series.values()}:
+        drawn = dicom.paired(
+            [each for each in series if isinstance(each, dicom.Series)], dicom.find_labels(label_folder)
+        )
+        by_name |= {series[scan].casefold(): label for scan, label in drawn.items()}
     if lacking := [name for name in images if name.casefold() not in by_name]:
         raise InputError(f"{label_folder}: has no label for {', '.join(lacking)}; name each label as its scan")
     return tuple(Case(name, files, by_name[name.casefold()]) for name, files in images.items())
 
 
+def _exported(folder: Path, labels: list[Path]) -> tuple[Case, ...]:
+    """From a planning system or an archive, which also hold scans that nothing was drawn on."""
+    scans = dicom.find_series(folder)
+    pairs = dicom.paired(scans, labels)
+    if unused := [each.name for each in scans if each not in pairs] + [
+        str(n) for n in labels if n not in pairs.values()
+    ]:
+        logger.warning("%s: left out, as only a scan or only a label: %s", folder, listed(unused))
+    return tuple(Case(scan.name, (scan,), pairs[scan]) for scan in scans if scan in pairs)
+
+
 def _from_table(path: Path) -> tuple[Case, ...]:
     cases = []
-    for line, row in read_table(path, ("image", "label")):
-        images, labels = row["image"], row["label"]
+    table = read_table(path, ("image", "label"))
+    for row in table.rows:
+        images, labels = table.cells(row, "image"), table.cells(row, "label")
         if len(labels) > 1 or not all(images + labels):
-            raise InputError(f"{path}: line {line} must have each image and one label; fill it in or remove it")
+            raise InputError(f"{path}: line {row.line} must have each image and one label; fill it in or remove it")
         files = tuple(_located(path.parent, cell) for cell in images)
-        cases.append(Case(case_name(files[0]), files, _located(path.parent, labels[0])))
+        patient = next((cell.casefold() for word in PATIENT for cell in table.cells(row, word) if cell), None)
+        cases.append(Case(case_name(files[0]), files, _located(path.parent, labels[0]), patient))
     if len(set(cases)) < len(cases):
         raise InputError(f"{path}: lists {Counter(cases).most_common(1)[0][0].images[0]} twice; remove one row")
     if len({case.name for case in cases}) < len(cases):  # Such as a/ct.nii and b/ct.nii.

@@ -8,11 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchmpam.errors import InputError
-from torchmpam.io import dicom, markups, predictions, surfaces, volumes
+from torchmpam.io import dicom, markups, predictions, results, surfaces, volumes
 from torchmpam.io.files import AnyPath
 from torchmpam.io.volumes import Source
 
 _SUFFIXES = (*volumes.SUFFIXES, *surfaces.SUFFIXES, *predictions.SUFFIXES, ".img", markups.SUFFIX)
+_NAMED = (*_SUFFIXES, *dicom.SUFFIXES)
 _DETACHED = (".raw", ".zraw", ".raw.gz")
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 
@@ -22,7 +23,7 @@ def case_name(path: Source) -> str:
     if isinstance(path, dicom.Series):
         return path.name
     name = unicodedata.normalize("NFC", path.name if path.name not in ("", "..") else path.resolve().name)
-    return name[: len(name) - next((len(end) for end in _SUFFIXES if name.lower().endswith(end)), 0)]
+    return name[: len(name) - next((len(end) for end in (*_NAMED, ".dcm") if name.lower().endswith(end)), 0)]
 
 
 def find_cases(paths: Sequence[AnyPath], channels: int = 1) -> dict[str, tuple[Source, ...]]:
@@ -35,11 +36,33 @@ def find_cases(paths: Sequence[AnyPath], channels: int = 1) -> dict[str, tuple[S
 
 
 def find_masks(paths: Sequence[Path], suffixes: tuple[str, ...] = ()) -> dict[str, Source]:
-    """Each case's label map or mesh, by name. A file with one of the further ``suffixes`` serves if it has neither."""
-    sources = _sources(paths, (*volumes.SUFFIXES, *surfaces.SUFFIXES, *suffixes))
+    """Each case's label map, segments or mesh, by name. A file with one of the further ``suffixes`` serves at need.
+
+    A DICOM label goes by the name of its scan, if that is in the folder too.
+    """
+    sources, drawn = list[Source](), dict[str, Source]()
+    for path in paths:
+        labels = dicom.find_labels(path, (*_NAMED, *_DETACHED)) if path.is_dir() else []
+        if labels:
+            pairs = dicom.paired(dicom.find_series(path, (*_NAMED, *_DETACHED)), labels)
+            drawn |= {scan.name: label for scan, label in pairs.items()}
+            sources += [label for label in labels if label not in pairs.values()]
+        else:
+            found = _sources([path], (*volumes.SUFFIXES, *surfaces.SUFFIXES, *dicom.SUFFIXES, *suffixes))
+            sources += _newest(found) if (path / "results.json").exists() else found
     preferred = {case_name(each): None for each in sources if not each.name.lower().endswith(suffixes)}
     kept = [each for each in sources if not each.name.lower().endswith(suffixes) or case_name(each) not in preferred]
-    return {name: files[0] for name, files in _by_case(kept, 1).items()}
+    return {name: files[0] for name, files in _by_case(list(dict.fromkeys(kept)), 1).items()} | drawn
+
+
+def _newest(sources: Sequence[Source]) -> list[Source]:
+    """Of a result in several formats, the last that was written is the one that someone has corrected."""
+
+    def recency(source: Source) -> tuple[float, list[bool]]:
+        return Path(source).stat().st_mtime, [source.name.endswith(end) for end in reversed(results.SUFFIXES.values())]
+
+    newest = {case_name(source): source for source in sorted(sources, key=recency)}
+    return [source for source in sources if newest[case_name(source)] is source]
 
 
 def _by_case(sources: Sequence[Source], channels: int) -> dict[str, tuple[Source, ...]]:
@@ -78,7 +101,7 @@ def _sources(paths: Sequence[Path], suffixes: tuple[str, ...]) -> list[Source]:
 def _entries(path: Path, suffixes: tuple[str, ...], base: Path | None = None) -> Sequence[Source]:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder; check the path")
-    series = dicom.find_series(path, (*_SUFFIXES, *_DETACHED), base)
+    series = dicom.find_series(path, (*_NAMED, *_DETACHED), base)
     if not path.is_dir():
         return series or [path]
     visible = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))

@@ -1,9 +1,10 @@
-"""An organ's mask, from a label map, a Slicer segmentation, a mesh or a network's output."""
+"""An organ's mask, from a label map, named segments, a mesh or a network's output."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,10 +12,11 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.resampling import resample_mask
 from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.io import nrrd, predictions, surfaces
+from torchmpam.io import dicom, nrrd, predictions, surfaces
 from torchmpam.io.files import AnyPath, naming, reading
 from torchmpam.io.organ import Organ, as_number, find_name, is_ignore
-from torchmpam.io.volumes import read_volume, to_volume
+from torchmpam.io.segments import Segment
+from torchmpam.io.volumes import read_volume
 
 type Role = Literal["reference", "prediction", "start"]
 
@@ -41,7 +43,7 @@ def read_mask(
     """Read a boolean mask, which may be empty.
 
     Args:
-        path: A label map, a ``.seg.nrrd`` or a closed mesh.
+        path: A label map, a ``.seg.nrrd``, a DICOM SEG or RTSTRUCT, or a closed mesh.
         organ: Which labels are meant.
         grid: The mask is placed on this by world coordinates, and must overlap it. A mesh or an ``.npz`` needs it.
         orientation: For a header that has none.
@@ -72,8 +74,8 @@ def read_label(
             if not (mask := surface_to_mask(surface, grid)).data.any() and role != "prediction":
                 raise _apart()
             return Label(mask)
-        if segments := nrrd.segments(Path(path)):
-            label = segment_labels(Path(path), segments)(organ)
+        if segments := segments_in(path):
+            label = segment_labels(Path(path), segments, grid)(organ)
         elif role == "reference":
             label = _from_map(read_volume(path, orientation, dtype=None), organ)
         else:
@@ -96,11 +98,10 @@ def placed(label: Label, grid: Volume, path: AnyPath) -> Label:
 def check_names(path: AnyPath, organ: Organ) -> None:
     """Refuse, from a file's header alone, labels that cannot be looked up in it."""
     with naming(path):
-        if Path(path).name.lower().endswith(nrrd.SUFFIXES):
-            with reading(path, "a label"):
-                if segments := nrrd.segments(Path(path)):
-                    _chosen(segments, organ)
-                    return
+        with reading(path, "a label"):
+            if segments := segments_in(path):
+                _chosen(segments, organ)
+                return
         if Path(path).suffix.lower() not in surfaces.SUFFIXES:
             organ.values()
 
@@ -170,15 +171,23 @@ def _values_if_named(organ: Organ) -> list[int]:
     return organ.values() if organ.names or all(map(as_number, organ.labels)) else [1]
 
 
-def segment_labels(path: Path, segments: list[nrrd.Segment]) -> Callable[[Organ], Label]:
-    """Reads a Slicer segmentation once, for any number of organs."""
-    layers = to_volume(nrrd.read(path, None, layers=True))
+def segments_in(path: AnyPath) -> list[Segment]:
+    """Those of a Slicer segmentation, a DICOM SEG or an RTSTRUCT; none for any other file."""
+    return nrrd.segments(Path(path)) or dicom.segments(Path(path))
 
-    def union(chosen: Iterable[nrrd.Segment]) -> Volume:
-        mask = torch.zeros(layers.shape, dtype=torch.bool)
+
+def segment_labels(path: Path, segments: list[Segment], grid: Volume | None) -> Callable[[Organ], Label]:
+    """Reads a file of segments once, for any number of organs. Contours are filled on the ``grid`` of their scan."""
+    is_nrrd = path.name.lower().endswith(nrrd.SUFFIXES)
+    drawing = (
+        nrrd.drawing(path) if is_nrrd else dicom.drawing(path, (grid.shape, grid.affine.numpy()) if grid else None)
+    )
+
+    def union(chosen: Iterable[Segment]) -> Volume:
+        mask = np.zeros(drawing.shape, bool, order="F")
         for segment in chosen:
-            mask |= layers.data[segment.layer] == segment.value
-        return layers.with_data(mask)
+            mask |= drawing.mask(segment)
+        return Volume(torch.from_numpy(mask), torch.from_numpy(drawing.affine))
 
     def label_of(organ: Organ) -> Label:
         mask, ignored = union(_chosen(segments, organ)), union(each for each in segments if is_ignore(each.name))
@@ -187,9 +196,12 @@ def segment_labels(path: Path, segments: list[nrrd.Segment]) -> Callable[[Organ]
     return label_of
 
 
-def _chosen(segments: list[nrrd.Segment], organ: Organ) -> list[nrrd.Segment]:
+def _chosen(segments: list[Segment], organ: Organ) -> list[Segment]:
     segments = [segment for segment in segments if not is_ignore(segment.name)]
-    names, chosen = [segment.name for segment in segments], [] if organ.labels else segments
+    names, chosen = (
+        [each.name for each in segments],
+        [each for each in segments if each.is_anatomy and not organ.labels],
+    )
     for label in organ.labels:
         if (number := as_number(label)) is None:
             chosen += [segment for segment in segments if segment.name == find_name(label, names)]

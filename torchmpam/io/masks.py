@@ -10,12 +10,12 @@ import torch
 
 from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
-from torchmpam.io import nrrd, predictions
+from torchmpam.io import predictions
 from torchmpam.io.anatomy import LabelMap, read_structures
 from torchmpam.io.datasets import declared_in
 from torchmpam.io.files import reading
 from torchmpam.io.folders import find_masks
-from torchmpam.io.labels import Label, Role, check_names, read_label
+from torchmpam.io.labels import Label, Role, check_names, read_label, segments_in
 from torchmpam.io.organ import Organ
 from torchmpam.io.volumes import Source
 
@@ -74,7 +74,7 @@ class Masks:
         for path in self.files.values():
             with suppress(InputError), reading(path, "a prediction"):
                 if (
-                    len(nrrd.segments(Path(path))) > 1
+                    len(segments_in(path)) > 1
                     or predictions.read_prediction(path, self.organ, None, self.orientation).has_several
                 ):
                     return True

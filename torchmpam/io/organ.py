@@ -52,16 +52,16 @@ class Organ:
             str(label) if (number := as_number(label)) is None else by_value.get((number,), f"label {number}")
             for label in self.labels
         ]
-        known = set(map(_plain, self.names))
-        has_values = bool(self.labels) and all(as_number(each) or _plain(str(each)) in known for each in self.labels)
+        known = set(map(plain, self.names))
+        has_values = bool(self.labels) and all(as_number(each) or plain(str(each)) in known for each in self.labels)
         return " + ".join(names) or "organ", min(self.values()) if has_values else 1
 
     def is_named(self, name: str) -> bool:
-        return _plain(self.identity()[0]) == _plain(name)
+        return plain(self.identity()[0]) == plain(name)
 
 
 def is_ignore(name: str) -> bool:
-    return _plain(name) == "ignore"
+    return plain(name) == "ignore"
 
 
 def as_number(label: str | int) -> int | None:
@@ -70,12 +70,13 @@ def as_number(label: str | int) -> int | None:
 
 def find_name(label: str | int, names: Iterable[str]) -> str:
     """The name that a user means, whatever its letter case and its spaces, hyphens or underscores."""
-    known = {_plain(name): name for name in names}
-    if (found := known.get(_plain(str(label)))) is None:
+    known = {plain(name): name for name in names}
+    if (found := known.get(plain(str(label)))) is None:
         fix = f"choose from {', '.join(known.values())}" if known else "no names are declared, so give its number"
         raise InputError(f"there is no label {label!r}; {fix}")
     return found
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
+    """Without what people vary in a name: its letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name)).casefold()

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from torchmpam.geometry.precision import recomputed
 from torchmpam.geometry.pyramid import Pyramid
 from torchmpam.geometry.volume import Volume
 from torchmpam.priors.intensity import Normalisation, Scan
@@ -143,7 +143,7 @@ class ContextModel(nn.Module):
         def ask(points: Tensor, warps: Tensor) -> tuple[Tensor, ...]:
             return tuple(self(pyramid.read(pyramid.indices(self.places(pyramid, points, warps)))))
 
-        run = partial(checkpoint, ask, use_reentrant=False) if torch.is_grad_enabled() else ask
+        run = partial(recomputed, ask)
         parts = points.reshape(-1, 3).split(count), warp.expand(*shape, 3, 3).reshape(-1, 3, 3).split(count)
         answers = zip(*map(run, *parts, strict=True), strict=True)
         return Whereabouts(*(torch.cat(each).unflatten(0, shape) for each in answers))

@@ -11,6 +11,7 @@ import torch
 from torchmpam.atlas import Atlas, Segmentation
 from torchmpam.errors import InputError
 from torchmpam.geometry.volume import label_type
+from torchmpam.io.segments import Segment
 from torchmpam.runs import default_device
 
 
@@ -40,7 +41,7 @@ class Atlases:
         names = [
             name
             for file, atlas in zip(files, self.each, strict=True)
-            for name in (map(slug, atlas.names) if len(atlas.names) > 1 else [file.stem])
+            for name in (map(slug, atlas.names) if len(atlas.names) > 1 or not path.is_dir() else [file.stem])
         ]
         name, count = Counter(name.casefold() for name in names).most_common(1)[0]
         if count > 1:
@@ -50,6 +51,11 @@ class Atlases:
             values = list(range(1, len(values) + 1))
         self.values = dict(zip(names, values, strict=True))
         """The data set's own number for each structure; or, if two share one, 1, 2, 3 and so on."""
+        own_names = [name for atlas in self.each for name in atlas.names]
+        if len(set(own_names)) < len(own_names):
+            own_names = names
+        self.segments = dict(zip(names, map(Segment, own_names, values, strict=True), strict=True))
+        """Those numbers, with the names that the training labels gave."""
 
     def joined(self, results: Sequence[Segmentation]) -> Segmentation:
         """Each atlas's result for one scan as one, with the structures' names and values as they are written."""

@@ -27,6 +27,7 @@ from torchmpam.runs.records import share_of
 from torchmpam.runs.training import fit
 from torchmpam.segmentation.result import Finding
 from torchmpam.training import ScanDataModule
+from torchmpam.training.splits import by_patient
 
 _MANIFEST, _TABLES = "manifest.json", "tables"
 _PACKAGES = ("torchmpam", "torch", "pytorch-lightning", "numpy", "scipy", "scikit-image", "gpytoolbox")
@@ -40,7 +41,7 @@ class CrossValidation:
     """By name. They must share their data."""
     out: Path
     folds: int | None = 5
-    """``None`` leaves one case out at a time. Case n is in fold n modulo this."""
+    """``None`` leaves one patient out at a time. Patient n is in fold n modulo this."""
     true_pose: bool = False
     """Whether to start from the similarity pose that fits the true label, as the MPAM paper does."""
     shard: tuple[int, int] = (1, 1)
@@ -53,16 +54,16 @@ def cross_validate(run: CrossValidation, for_each: ForEach = silently) -> list[O
     first = next(iter(run.jobs.values()))
     if any(job.data != first.data for job in run.jobs.values()):
         raise InputError("the configs choose different data or labels; choose those on the command line")
-    data = ScanDataModule(first.data)
-    count = len(data.cases) if run.folds is None else run.folds
-    if not 2 <= count <= len(data.cases):
-        raise InputError(
-            f"{len(data.cases)} case(s) cannot make {count} fold(s); use from 2 folds to one for each case"
-        )
+    data = ScanDataModule(replace(first.data, validation=None))
+    patients = by_patient(data.cases)
+    count = len(patients) if run.folds is None else run.folds
+    if not 2 <= count <= len(patients):
+        kind = "case" if len(patients) == len(data.cases) else "patient"
+        raise InputError(f"{len(patients)} {kind}(s) cannot make {count} fold(s); use from 2 folds to one for each")
     tasks = {run.out / _fold_file(name, k): (name, k) for name in run.jobs for k in range(count)}
     own = share_of(list(tasks.items()), run.shard)
     data.check(for_each)
-    folds = [data.cases[index::count] for index in range(count)]
+    folds = [[case for own in patients[index::count] for case in own] for index in range(count)]
     folder = OutputFolder(run.out, partial(_adopted, run.out))
     _begin(run, folder, data, folds)
 
@@ -91,7 +92,7 @@ def _run_fold(
     training = replace(data.dataset, cases=tuple(case for case in data.cases if case not in held_out))
     job, work = replace(run.jobs[name], resume=True), (run.out / _fold_file(name, index)).with_suffix("")
     others = ScanDataModule(replace(data.config, cases=None), training)
-    others.structures = data.structures
+    others.structures, others.withheld = data.structures, list(held_out)
     module = fit(job, others, work, run.out / "cache", for_each)
     atlas = module.atlas.to(default_device())
 

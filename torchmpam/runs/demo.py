@@ -15,7 +15,17 @@ from torchmpam.runs.training import train
 from torchmpam.training import AtlasConfig, DataConfig, TuningConfig
 
 _MARKER = ".torchmpam-demo"
-_NAMES = ("anatomy", "anatomy.mpam", "data", "organ.mpam", "results.json", "report.html", "meshes")
+_NAMES = (
+    "anatomy",
+    "anatomy.mpam",
+    "data",
+    "organ.mpam",
+    "results.json",
+    "report.html",
+    "report",
+    "volumes.csv",
+    "meshes",
+)
 
 
 def run_demo(out: Path, for_each: ForEach = silently) -> list[Row]:

@@ -12,9 +12,9 @@ import torch
 from torchmpam.errors import InputError
 from torchmpam.geometry.transforms import homogeneous, transform_points
 from torchmpam.geometry.volume import Volume
-from torchmpam.io import Organ
+from torchmpam.io import Organ, dicom
 from torchmpam.io.anatomy import LabelMap, identities, structures_in
-from torchmpam.io.files import for_all, naming
+from torchmpam.io.files import for_all, naming, reading
 from torchmpam.io.grids import check_shape
 from torchmpam.io.masks import Masks
 from torchmpam.io.tables import write_table
@@ -79,7 +79,7 @@ def evaluate(pairs: Pairs, tolerance: float = TOLERANCE, for_each: ForEach = sil
     structures, cases, seen = pairs.structures, list(pairs.references.files), set[int]()
 
     def of_case(case: str) -> list[Row]:
-        reference = pairs.references.read_all(case, structures)
+        reference = pairs.references.read_all(case, structures, _grid_for_contours(pairs, case))
         if case in pairs.predictions.files:
             prediction = pairs.predictions.read_all(case, structures, reference.classes)
             with naming(pairs.predictions.files[case]):
@@ -98,6 +98,13 @@ def evaluate(pairs: Pairs, tolerance: float = TOLERANCE, for_each: ForEach = sil
         if each.labels and number not in seen and not set(each.values()) <= each.declared_values:
             raise InputError(f"{pairs.references.files[cases[0]]}: does not contain the chosen label; check --label")
     return rows
+
+
+def _grid_for_contours(pairs: Pairs, case: str) -> Volume | None:
+    """An RTSTRUCT has no grid of its own, so as a reference it takes its prediction's."""
+    with reading(path := pairs.references.files[case], "a label"):
+        is_contours = dicom.is_contours(Path(path)) and case in pairs.predictions.files
+    return pairs.predictions.read_all(case, pairs.structures).classes if is_contours else None
 
 
 def _holding(reference: LabelMap, prediction: Volume) -> LabelMap:

@@ -13,13 +13,16 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.volume import Volume
 from torchmpam.io import Organ, markups, read_points, read_volume
 from torchmpam.io.anatomy import LabelMap
+from torchmpam.io.dicom import Series
 from torchmpam.io.files import fingerprint
 from torchmpam.io.folders import case_name, find_cases
 from torchmpam.io.grids import stated_affine
 from torchmpam.io.labels import Role
 from torchmpam.io.masks import Masks
+from torchmpam.io.results import check_formats
 from torchmpam.io.volumes import stored_in
 from torchmpam.runs.atlases import Atlases, atlas_files, slug
+from torchmpam.runs.records import Origin
 from torchmpam.segmentation.hints import UNNAMED
 
 
@@ -51,6 +54,8 @@ class SegmentingJob:
     """How many scans are fitted at once; by default 1 on a CPU and 8 on a GPU."""
     resume: bool = False
     """Whether to keep the cases that were made from the same files and options, and replace the others."""
+    formats: Sequence[str] = ("nifti",)
+    """In which the labels are written: also ``seg.nrrd``, and for DICOM scans ``dicom-seg`` and ``rtstruct``."""
 
 
 class Inputs(NamedTuple):
@@ -71,6 +76,8 @@ class InputFiles:
         if job.orientation:
             stated_affine(job.orientation, (1, 1, 1))
         self.job, self.channels, self.scans = job, atlases.channels, find_cases(job.scans, atlases.channels)
+        check_formats(job.formats, [scans[0] for scans in self.scans.values()])
+        self.segments, self.is_ct = atlases.segments, not atlases.each[0].context.reading.normalisation.by_scan
         summaries = [structure.summary for atlas in atlases.each for structure in atlas.structures]
         self.names = [summary.name for summary in summaries]
         # A structure is known by its value in a label map, and by its name among Slicer's segments.
@@ -96,10 +103,17 @@ class InputFiles:
             list(job.labels),
             job.orientation,
             job.mesh_format,
-            self._of_the_atlas,
+            sorted(job.formats),
+            self._atlas,
+            version("torchmpam"),
         )
         settings += tuple(self.points.get(name, ()))
         return fingerprint([path for group in groups for path in group], *settings)
+
+    def origin(self, name: str) -> Origin:
+        paths = [str(Path(scan).resolve()) for scan in self.scans[name]]
+        frames = [scan.first_frame if isinstance(scan, Series) else None for scan in self.scans[name]]
+        return Origin(self._atlas, self.segments, self.is_ct, self.channels, paths, frames, self.job.orientation)
 
     def read(self, name: str) -> Inputs:
         job, made_from = self.job, self.fingerprint(name)
@@ -124,9 +138,9 @@ class InputFiles:
         return Inputs(scan, starts or None, prediction and prediction.of(0).mask, points or None, reference, made_from)
 
     @cached_property
-    def _of_the_atlas(self) -> str:
+    def _atlas(self) -> str:
         files = atlas_files(self.job.atlas)
-        return fingerprint(files, [file.stem for file in files] * self.job.atlas.is_dir(), version("torchmpam"))
+        return fingerprint(files, [file.stem for file in files] * self.job.atlas.is_dir())
 
     def _of(self, name: str) -> list[list[Path]]:
         """A case's files of each kind."""

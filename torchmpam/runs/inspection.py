@@ -76,7 +76,7 @@ def _scale(appearance: MPAM, index: int) -> dict[str, Any]:
         colour = "#" + bytes((255 * colours[mode]).long().tolist()).hex()
         modes.append({"index": mode, "share": float(shares[mode]), "points": points, "colour": colour})
     painted = [(appearance.reference, colours[likeliest])]
-    views = pictures.FRONT, pictures.BACK, pictures.AXIAL._replace(name="From below")
+    views = pictures.FRONT, pictures.BACK, pictures.BELOW
     return {
         "step": appearance.sampling.steps[index],
         "modes": [mode for mode in modes if mode["share"]],

@@ -1,6 +1,7 @@
 """A Lightning trainer for a job, or the reason why its settings cannot work."""
 
 import logging
+import math
 import os
 import signal
 import warnings
@@ -22,10 +23,12 @@ from torchmpam.progress import progress_bar
 from torchmpam.runs import default_device
 from torchmpam.runs.folder import working_in
 from torchmpam.training import AtlasModule
+from torchmpam.training.data import STEPS_AN_EPOCH
 from torchmpam.training.module import check_precision
 
 CHECKPOINT = "last.ckpt"
 
+_VALIDATIONS = 5
 _REQUEUED = "hpc_ckpt_*.ckpt"
 
 
@@ -35,7 +38,7 @@ def trainer_for(settings: Mapping[str, Any], folder: Path, show_progress: bool) 
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with ExitStack() as claims, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec)")
+        warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec|across ranks is zero)")
         try:
             trainer = Trainer(**_options(settings, folder, _Claim(folder, claims), show_progress))
             _check(trainer, folder)
@@ -58,6 +61,7 @@ def _options(settings: Mapping[str, Any], folder: Path, claim: Callback, show_pr
         "logger": CSVLogger(folder, name="logs"),
         "max_epochs": -1,
         "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
         **settings,
     }
     is_alone = settings.keys().isdisjoint({"strategy", "num_nodes", "plugins"}) and options["devices"] == 1
@@ -66,7 +70,11 @@ def _options(settings: Mapping[str, Any], folder: Path, claim: Callback, show_pr
     given = options.get("callbacks") or []
     callbacks = [claim, *(given if isinstance(given, list) else [given])]
     if options.get("enable_checkpointing", True):
-        callbacks.append(ModelCheckpoint(folder, filename=Path(CHECKPOINT).stem, enable_version_counter=False))
+        callbacks.append(
+            ModelCheckpoint(folder, Path(CHECKPOINT).stem, save_on_train_epoch_end=True, enable_version_counter=False)
+        )
+    if settings.keys().isdisjoint({"check_val_every_n_epoch", "val_check_interval"}):
+        callbacks.append(_SparingValidation())
     if options.get("enable_progress_bar", show_progress):
         callbacks.append(_TuningProgress())
     return options | {"callbacks": callbacks, "enable_progress_bar": False}
@@ -99,6 +107,22 @@ class _Claim(Callback):
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if trainer.is_global_zero:
             self.claims.enter_context(working_in(self.folder))
+
+
+class _SparingValidation(Callback):
+    """Segmenting a case takes as long as an epoch, so a training is validated only a few times, and at its end.
+
+    A callback that monitors a score counts epochs, and so gets one for each.
+    """
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        assert isinstance(module, AtlasModule)
+        epochs = math.ceil(module.total_steps / STEPS_AN_EPOCH)
+        is_watched = trainer.early_stopping_callback or any(
+            getattr(each, "monitor", None) for each in trainer.checkpoint_callbacks
+        )
+        is_due = is_watched or trainer.current_epoch + 1 >= epochs
+        trainer.check_val_every_n_epoch = 1 if is_due else max(1, epochs // _VALIDATIONS)
 
 
 class _TuningProgress(Callback):

@@ -1,7 +1,8 @@
-"""The cases in a folder of results, and its ``results.json`` and ``report.html``, which cover them all."""
+"""The cases in a folder of results, and the summaries that cover them all."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -13,15 +14,16 @@ from torchmpam.errors import InputError
 from torchmpam.io.files import write_text
 from torchmpam.runs import adoption
 from torchmpam.runs.folder import Entry, OutputFolder
-from torchmpam.runs.records import Record, share_of
-from torchmpam.runs.report import CaseCard, write_report
+from torchmpam.runs.records import CaseCard, Record, share_of
+from torchmpam.runs.report import SLICES, write_report, write_volumes
 
-_RESULTS, _REPORT, _CASE = "results.json", "report.html", "case "
-_WORST_FIRST = ("error", "not_found", "doubtful", "ok")
+logger = logging.getLogger(__name__)
+
+_RESULTS, _VOLUMES, _REPORT, _CASE = "results.json", "volumes.csv", "report.html", "case "
 
 
 class Ledger:
-    """One job's view of the folder. Of a cluster array's shards, whichever ends last writes the two summaries."""
+    """One job's view of the folder. Of a cluster array's shards, whichever ends last writes the summaries."""
 
     def __init__(self, out: Path, names: Sequence[str], shard: tuple[int, int]) -> None:
         self.folder, self.all_names, self.names = OutputFolder(out, self._adopt), names, share_of(names, shard)
@@ -29,10 +31,23 @@ class Ledger:
         self.shares = {mark: share_of(names, (n, shard[1])) for n, mark in enumerate(marks, 1)}
         self.own_mark = marks[shard[0] - 1] if shard[1] > 1 else None
 
-    def finished(self, name: str, fingerprint: Callable[[], str]) -> Record | None:
-        """A case's record, if it need not be done again."""
+    def finished(self, name: str, fingerprint: Callable[[], str]) -> CaseCard | None:
+        """A case's card, if it need not be done again."""
         entry = self.folder.entry(_CASE + name) if self.folder.is_current(_CASE + name, fingerprint) else None
-        return entry.details["record"] if entry else None
+        return msgspec.convert(entry.details, CaseCard) if entry else None
+
+    def cases(self) -> Iterator[tuple[CaseCard, Entry | None]]:
+        """Those in ``results.json``, as that has them, each with what is known of its files."""
+        if not (records := self._results()):
+            raise InputError(f"{self.folder.root}: has no {_RESULTS}; give a folder that `torchmpam segment` wrote")
+        recorded = self._cases()
+        for name, record in records.items():
+            entry = recorded.get(name)
+            yield CaseCard(name, record, msgspec.convert(entry.details, CaseCard).origin if entry else None), entry
+
+    def adopted(self, name: str) -> Entry | None:
+        """What can be told of a case's files that have no record, which takes a look at their voxels."""
+        return self.folder.entry(_CASE + name)
 
     def check(self, files: Mapping[str, Sequence[str]], overwrite: bool, inputs: Sequence[Path]) -> None:
         """Refuse, before any work, if the cases' ``files`` cannot be written without loss."""
@@ -92,11 +107,18 @@ class Ledger:
                 if entry := entries.get(name):
                     # A case whose files were deleted is gone. An error has none, so it lasts as long as it is listed.
                     cards.pop(name, None)
-                    if self.folder.present(entry) if entry.files else name in order:
+                    remaining = (path.parent != self.folder.root / SLICES for path in self.folder.present(entry))
+                    if any(remaining) if entry.files else name in order:
                         cards[name] = msgspec.convert(entry.details, CaseCard)
-            self._write_results({name: cards[name].record for name in order | cards if name in cards})
+            listed = [cards[name] for name in order | cards if name in cards]
+            self._write_results({card.name: card.record for card in listed})
             with self.folder.replacing(Entry(_REPORT), overwrite=True) as stage:
-                write_report(stage / _REPORT, _worst_first(cards.values()))
+                write_report(stage / _REPORT, listed, {name: entry.fingerprint for name, entry in entries.items()})
+            try:
+                with self.folder.replacing(Entry(_VOLUMES), overwrite=True) as stage:
+                    write_volumes(stage / _VOLUMES, listed)
+            except InputError as error:  # Someone has worked on it, or a script of theirs writes one.
+                logger.warning("not brought up to date: %s", error)
 
     def _cases(self) -> dict[str, Entry]:
         return {entry.details["name"]: entry for entry in self.folder.entries() if entry.name.startswith(_CASE)}
@@ -116,6 +138,8 @@ class Ledger:
         root, case = self.folder.root, name.removeprefix(_CASE)
         if name == _RESULTS:
             return adoption.adopted(name, root, [root / name]) if self._results_at_start else None
+        if name == _VOLUMES:
+            return None
         if name == _REPORT:
             is_ours = (root / name).is_file() and b"<title>torchmpam: " in (root / name).read_bytes()[:1000]
             return adoption.adopted(name, root, [root / name]) if is_ours else None
@@ -123,7 +147,3 @@ class Ledger:
             details = msgspec.to_builtins(CaseCard(case, record))
             return replace(adoption.segmented_case(name, root, case, record), details=details)
         return None
-
-
-def _worst_first(cards: Iterable[CaseCard]) -> list[CaseCard]:
-    return sorted(cards, key=lambda card: (_WORST_FIRST.index(card.record["status"]), card.record["confidence"]))

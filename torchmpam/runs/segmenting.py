@@ -9,24 +9,26 @@ from statistics import fmean
 
 from torchmpam.atlas import Atlas, Segmentation
 from torchmpam.errors import InputError
-from torchmpam.io import write_surface, write_volume
+from torchmpam.io import write_surface
 from torchmpam.io.anatomy import LabelMap
 from torchmpam.io.files import naming
+from torchmpam.io.results import SUFFIXES, write_labels
 from torchmpam.metrics import dice
 from torchmpam.progress import ForEach, silently
 from torchmpam.runs import default_device
 from torchmpam.runs.atlases import Atlases
 from torchmpam.runs.inputs import InputFiles, Inputs, SegmentingJob
 from torchmpam.runs.ledger import Ledger
-from torchmpam.runs.records import Record, case_record, error_record
-from torchmpam.runs.report import CaseCard
+from torchmpam.runs.records import CaseCard, Record, case_record, error_record
+from torchmpam.runs.report import SLICES
+from torchmpam.runs.slices import write_slices
 
 _GPU_BATCH = 8
 _CASE_ERRORS = (InputError, RuntimeError, MemoryError)
 
 
-def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> dict[str, Record]:
-    """Segment each scan, and return this run's entries of ``results.json``. A bad scan is one of them."""
+def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> list[CaseCard]:
+    """Segment each scan, and return what is recorded of this run's cases. A bad scan is one of them."""
     atlases = Atlases(job.atlas)
     if len(atlases.each) > 1 and (job.start or job.predictions or job.points):
         raise InputError(f"{job.atlas}: holds several atlases, but masks and points are for one; give one atlas")
@@ -49,19 +51,22 @@ def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> dict[str,
             run.process(pending.pop(0))
 
         for_each(work, range(len(batches)), "Refining" if job.predictions else "Segmenting")
-    return {name: run.records[name] for name in run.ledger.names}
+    return [run.cards[name] for name in run.ledger.names]
 
 
 class _Run:
     def __init__(self, job: SegmentingJob, atlases: Atlases) -> None:
         self.job, self.atlases, self.files = job, atlases, InputFiles(job, atlases)
         self.ledger, self.overwrite = Ledger(job.out, list(self.files.scans), job.shard), job.overwrite or job.resume
-        self.records: dict[str, Record] = {}
+        self.cards: dict[str, CaseCard] = {}
         for name in self.ledger.names if job.resume else ():
-            if record := self.ledger.finished(name, partial(self.files.fingerprint, name)):
-                self.records[name] = record
-        self.names = [name for name in self.ledger.names if name not in self.records]
-        planned = {name: [_mask_file(name), *self._mesh_files(name).values()] for name in self.names}
+            if card := self.ledger.finished(name, partial(self.files.fingerprint, name)):
+                self.cards[name] = card
+        self.names = [name for name in self.ledger.names if name not in self.cards]
+        planned = {
+            name: [*self._label_files(name).values(), *self._mesh_files(name).values(), _slices_file(name)]
+            for name in self.names
+        }
         self.ledger.check(planned, self.overwrite, self.files.paths())
 
     def process(self, batch: Mapping[str, Future[Inputs]]) -> None:
@@ -72,8 +77,8 @@ class _Run:
                 if len(batch) > 1:  # One at a time, the others are spared.
                     self.process({name: inputs})
                 else:
-                    self.records[name] = error_record(outcome)
-                    self.ledger.add_failure(CaseCard(name, self.records[name]))
+                    self.cards[name] = CaseCard(name, error_record(outcome))
+                    self.ledger.add_failure(self.cards[name])
             return
         for (name, inputs), results in zip(batch.items(), outcome[0], strict=True):
             self._write(name, inputs.result(), results, outcome[1] / len(batch))
@@ -97,13 +102,18 @@ class _Run:
         )
         if reference and reference.classes.data.any():
             _add_dice(record, result, reference, self.files.is_by_structure)
-        card = CaseCard.drawn(name, record, inputs.scan, result, reference and reference.classes)
+        card, segments = CaseCard(name, record, self.files.origin(name)), self.atlases.segments
         with self.ledger.adding(card, inputs.fingerprint, self.overwrite) as folder:
-            write_volume(result.labels, folder / _mask_file(name), like=self.files.scans[name][0])
+            for format, file in self._label_files(name).items():
+                write_labels(result.labels, [*segments.values()], self.files.scans[name][0], format, folder / file)
+            write_slices(folder / _slices_file(name), inputs.scan, result, segments, reference and reference.classes)
             for structure, file in self._mesh_files(name).items():
                 if (surface := result.structures[structure].surface) is not None:
                     write_surface(surface, folder / file)
-        self.records[name] = record
+        self.cards[name] = card
+
+    def _label_files(self, name: str) -> dict[str, str]:
+        return {format: name + suffix for format, suffix in SUFFIXES.items() if format in self.job.formats}
 
     def _mesh_files(self, name: str) -> dict[str, str]:
         stems = {each: f"{name}.{each}" if self.atlases.is_named else name for each in self.atlases.values}
@@ -121,8 +131,8 @@ def _add_dice(record: Record, result: Segmentation, reference: LabelMap, is_by_s
     record["dice"] = round(fmean([each["dice"] for each in record["organs"].values() if "dice" in each] or [0]), 4)
 
 
-def _mask_file(name: str) -> str:
-    return f"{name}.nii.gz"
+def _slices_file(name: str) -> str:
+    return f"{SLICES}/{name}.js"
 
 
 def _fit(atlas: Atlas, cases: Sequence[Inputs]) -> list[Segmentation]:

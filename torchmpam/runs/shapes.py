@@ -85,7 +85,7 @@ def _adopted(out: Path, name: str) -> Entry | None:
     outputs = [out / file for file in _OUTPUTS]
     if not (outputs[0].exists() and outputs[2].exists()):
         return None
-    meshes = [out / _mesh_file(row["case"][0]) for _, row in read_table(outputs[2], ["case"])]
+    meshes = [out / _mesh_file(row.cells[0]) for row in read_table(outputs[2], ["case"]).rows]
     last = outputs[-1] if outputs[-1].exists() else outputs[2]
     return adoption.adopted(
         name, out, adoption.no_newer_than([last], outputs) + adoption.no_newer_than(outputs[:1], meshes)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.utilities import rank_zero_only
 
 from torchmpam.atlas import Atlas
 from torchmpam.errors import InputError
@@ -22,7 +23,7 @@ def train(job: TrainingJob, for_each: ForEach = silently) -> Atlas:
     """Build and tune an atlas, and write it to ``job.out``. Under DDP, every rank calls this."""
     out, folder = Path(job.out), _run_folder(job)
     data = ScanDataModule(job.data)
-    check_outputs([out], data.files, job.overwrite or job.resume)
+    check_outputs([out], data.protected, job.overwrite or job.resume)
     with trainer_for(job.trainer, folder, for_each is not silently) as trainer:
         module = _module(job, data, folder, folder / "cache", for_each)
         if _is_finished(module, trainer) and _holds(out, module.atlas):
@@ -33,6 +34,10 @@ def train(job: TrainingJob, for_each: ForEach = silently) -> Atlas:
         if trainer.is_global_zero:
             module.atlas.save(out)
     return module.atlas
+
+
+def is_first_rank() -> bool:
+    return not getattr(rank_zero_only, "rank", 0)
 
 
 def fit(job: TrainingJob, data: ScanDataModule, folder: Path, cache: Path, for_each: ForEach) -> AtlasModule:

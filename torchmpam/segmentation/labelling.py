@@ -5,37 +5,41 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume, label_type
 from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.segmentation.segmenter import Fit
 
 _THICK = 2.0  # Along an axis whose voxels are this many times the shortest's, a gap is too wide to close.
 
 
-def class_map(fits: Sequence[Fit | None], scan: Volume, touching: Tensor | None = None) -> Volume:
-    """Each voxel's structure, numbered from 1. Of two that claim it, the one with the higher odds there gets it.
+def class_map(
+    surfaces: Sequence[Surface | None], scan: Volume, touching: Tensor | None = None, odds: Sequence[Volume | None] = ()
+) -> Volume:
+    """Each voxel's structure, numbered from 1.
 
     Args:
-        fits: ``None`` for a structure that was not found.
+        surfaces: ``None`` for a structure that was not found.
         scan: The grid.
         touching: ``(S, S)`` the pairs between which a gap of a voxel or two is closed.
+        odds: Of two structures that claim a voxel, the one with the higher odds there gets it; with none, the later.
     """
-    found = {number: fit for number, fit in enumerate(fits, 1) if fit}
-    device = next((fit.surface.vertices.device for fit in found.values()), scan.data.device)
-    classes = scan.with_data(torch.zeros_like(scan.channels[0], dtype=label_type(len(fits)), device=device))
-    for number, fit in found.items():
-        box = classes.around(fit.surface.vertices, 0.0)
-        inside = surface_to_mask(fit.surface, box).data
+    found = {number: surface for number, surface in enumerate(surfaces, 1) if surface}
+    device = next((surface.vertices.device for surface in found.values()), scan.data.device)
+    classes = scan.with_data(torch.zeros_like(scan.channels[0], dtype=label_type(len(surfaces)), device=device))
+    fields = {number: field for number, field in enumerate(odds, 1) if field}
+    for number, surface in found.items():
+        box = classes.around(surface.vertices, 0.0)
+        inside = surface_to_mask(surface, box).data
         shared = (inside & (box.data > 0)).nonzero()
-        points = transform_points(box.affine.to(device), shared.double()).to(fit.odds.data)
+        points = transform_points(box.affine.to(device), shared.double()).to(surface.vertices)
         holders = box.data[shared.unbind(1)]
-        for holder in holders.unique().tolist():
+        for holder in holders.unique().tolist() if fields else ():
             own = points[holders == holder]
-            inside[shared[holders == holder].unbind(1)] = fit.odds.sample(own) > found[holder].odds.sample(own)
+            inside[shared[holders == holder].unbind(1)] = fields[number].sample(own) > fields[holder].sample(own)
         box.data.masked_fill_(inside, number)
     if touching is not None and touching.any() and found:
-        box = classes.around(torch.cat([fit.surface.vertices for fit in found.values()]), 0.0)
+        box = classes.around(torch.cat([surface.vertices for surface in found.values()]), 0.0)
         box.data.copy_(_closed(box, torch.nn.functional.pad(touching, (1, 0, 1, 0))))
     return classes
 

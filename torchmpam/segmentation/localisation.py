@@ -99,7 +99,7 @@ def overlapping_pose(reference: Surface, mask: Volume) -> Tensor:
     marked = transform_points(mask.affine.to(like), _some(voxels).to(like))
     organ = surface_to_mask(reference, world_grid(like, radius / 5, radius / 4)).to(like.dtype)
     line = torch.arange(-2, 3).to(like)
-    shifts, middle = torch.cartesian_prod(line, line, line), marked.median(0).values
+    shifts, middle = torch.cartesian_prod(line, line, line), marked.quantile(0.5, 0)
     volume, inner, centre = len(voxels) * mask.voxel_volume, _some(organ.points()[organ.data > 0]), middle
     for spacing in _OVERLAP_SPACINGS:
         centres = centre + shifts * spacing * radius

@@ -94,7 +94,8 @@ class Segmentation:
     ) -> Segmentation:
         """From a label value, a fit and a status for each structure."""
         found = [None if status == "not_found" else fit for fit, status in zip(fits, statuses, strict=True)]
-        labels, table = class_map(found, scan, touching), [0, *values.values()]
+        surfaces, odds = [fit and fit.surface for fit in found], [fit and fit.odds for fit in found]
+        labels, table = class_map(surfaces, scan, touching, odds), [0, *values.values()]
         if table != list(range(len(table))):
             lookup = torch.tensor(table, dtype=label_type(max(table)), device=labels.data.device)
             labels = labels.with_data(lookup[labels.data.int()])

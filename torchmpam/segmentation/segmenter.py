@@ -17,7 +17,6 @@ from torchmpam.priors import Arrangement, ContextModel, EnergyTerm, Scan, Struct
 from torchmpam.priors.appearance.prior import View
 from torchmpam.priors.appearance.region import Region, lift
 from torchmpam.priors.contact import Contact
-from torchmpam.priors.shape.plausibility import plausibility
 from torchmpam.priors.shape.thickness import Thickness
 from torchmpam.priors.terms import BoundTerm, side_by_side
 from torchmpam.segmentation import verdict

@@ -1,7 +1,10 @@
 """The random changes by which a few training scans stand for many patients and scanners."""
 
 import math
+import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,6 +14,8 @@ from torchmpam.training.cases import StructureCase
 
 LESION_RADII = 0.15, 0.5  # In organ radii.
 DARKEST_LESION = 1.5  # In quarters of the window below the organ: a cyst in an enhanced kidney.
+
+_TABLE = 2**21
 
 
 @dataclass(frozen=True)
@@ -67,19 +72,34 @@ class AugmentationConfig(Settings):
 
 
 class Draws:
-    """Seeded random numbers on one device."""
+    """Seeded random numbers that are the same on every device, and must not be changed in place.
+
+    Each draw is a stretch of one long table, which costs neither arithmetic nor a transfer.
+    """
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self.device, self.generator = device, torch.Generator(device).manual_seed(seed)
+        self.device, self._starts = device, random.Random(seed)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator, device=self.device)
+        return self._stretch(torch.randn, shape)
 
     def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self.generator, device=self.device)
+        return self._stretch(torch.rand, shape)
 
     def index(self, size: int, count: int) -> Tensor:
-        return torch.randint(size, (count,), generator=self.generator, device=self.device)
+        return (self.uniform(count) * size).long()
+
+    def _stretch(self, draw: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+        start, count = self._starts.randrange(_TABLE), math.prod(shape)
+        return _table(draw, _TABLE * (2 + count // _TABLE), self.device)[start : start + count].view(shape)
+
+
+@cache
+def _table(draw: Callable[..., Tensor], size: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return draw(size, generator=torch.Generator().manual_seed(int(draw is torch.rand)), dtype=torch.float32).to(
+            device
+        )
 
 
 def with_lesions(

@@ -13,21 +13,19 @@ from torchmpam.atlas import Atlas, Summary
 from torchmpam.errors import InputError, listed
 from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.transforms import fit_transform, homogeneous, transform_points
-from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.io import Case, checks
-from torchmpam.io.anatomy import LabelMap, identities
+from torchmpam.io import checks
+from torchmpam.io.anatomy import identities
 from torchmpam.io.files import for_all, naming
-from torchmpam.priors import AppearancePrior, Arrangement, ContextModel, Normalisation, Scan, ShapeModel, Structure
+from torchmpam.priors import AppearancePrior, Arrangement, ContextModel, Normalisation, ShapeModel, Structure
 from torchmpam.priors.appearance.examples import Example
 from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.priors.context import Reading
 from torchmpam.priors.structure import StructureSummary
-from torchmpam.progress import ForEach, silently
+from torchmpam.progress import ForEach, in_threads, silently
 from torchmpam.registration.reference import build_reference, register_surface
 from torchmpam.training.cache import Cache
-from torchmpam.training.cases import ContextCase, StructureCase, TuningCase
+from torchmpam.training.cases import CaseMaker, StructureCase, TuningCase
 from torchmpam.training.census import Census, pieces_of, touching, uprighting_turns
 from torchmpam.training.config import AtlasConfig
 from torchmpam.training.data import ScanDataModule
@@ -50,7 +48,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Builder:
-    """Goes through the cases, on the cache's device. What ``for_each`` returns is on the CPU, so ranks can share it."""
+    """Goes through the cases on the CPU: small steps that each wait for the last suit no GPU."""
 
     data: ScanDataModule
     config: AtlasConfig
@@ -60,7 +58,7 @@ class Builder:
     @full_precision()
     def build(self) -> tuple[Atlas, list[TuningCase], Layout]:
         """An atlas that is ready to tune, and the cases to tune it on."""
-        config, device, identity = self.config, self.cache.device, identities(self.data.structures)
+        config, identity = self.config, identities(self.data.structures)
         by_scan, censuses = self.data.check(self.for_each)
         turns = uprighting_turns(censuses)
         surveys = self._survey(censuses, turns, by_scan)
@@ -68,7 +66,7 @@ class Builder:
         shapes, registered = zip(*self._shapes(surveys), strict=True)
         layout = Layout(torch.cat(registered, 1), turns, labels)
         references, touches = [shape.reference for shape in shapes], touching(censuses)[labels][:, labels]
-        arrangement = Arrangement.learn(config.arrangement, references, layout.registered, touches.to(device))
+        arrangement = Arrangement.learn(config.arrangement, references, layout.registered, touches)
 
         voxel = median(survey.voxel for own in surveys.values() for survey in own.values())
         windows = [Normalisation.pooled([each.normalisation for each in own.values()]) for own in surveys.values()]
@@ -80,56 +78,27 @@ class Builder:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
             context = ContextModel(Reading(config.context, Normalisation.pooled(windows), spacings), len(labels))
-        cases = self.tuning_cases(references, samplings, context.to(device), arrangement, layout)
+        cases = self.tuning_cases(CaseMaker(references, samplings, context, arrangement), layout)
 
-        structures = []
-        for index, (label, shape, sampling) in enumerate(zip(labels, shapes, samplings, strict=True)):
-            pairs = [(cases[k].structures[index], survey) for k, survey in surveys[label].items()]
+        def structure(index: int) -> Structure:
+            pairs = [(cases[k].structures[index], survey) for k, survey in surveys[labels[index]].items()]
             examples = [Example(c.levels, c.surface, c.organ, survey.surface, survey.posteriors) for c, survey in pairs]
-            appearance = AppearancePrior.of_kind(config.appearance.kind).build(sampling, shape.reference, examples)
-            structures.append(Structure(shape, appearance, _summary(*identity[label], pairs)))
+            prior = AppearancePrior.of_kind(config.appearance.kind).build(samplings[index], references[index], examples)
+            return Structure(shapes[index], prior, _summary(*identity[labels[index]], pairs))
+
+        structures = in_threads(silently)(structure, range(len(labels)), "")
         summary = Summary(len(cases), [name for label, (name, _) in enumerate(identity) if label not in labels])
-        atlas = Atlas(structures, context, arrangement, config.segmentation, summary).to(device)
+        atlas = Atlas(structures, context, arrangement, config.segmentation, summary)
         point_out_odd_cases(cases, [case.name for case in self.data.cases], atlas.names, turns)
         return atlas, cases, layout
 
     @full_precision()
-    def tuning_cases(
-        self,
-        references: Sequence[Surface],
-        samplings: Sequence[Sampling],
-        context: ContextModel,
-        arrangement: Arrangement,
-        layout: Layout,
-    ) -> list[TuningCase]:
-        """Read the scans at the priors' resolutions."""
-        sizes, device = [len(each.vertices) for each in references], self.cache.device
-        usual = [
-            transform_points(pose, each.vertices) for pose, each in zip(arrangement.poses, references, strict=True)
-        ]
-        weights = torch.cat([arrangement.poses.new_full((size,), 1 / size) for size in sizes])
-
+    def tuning_cases(self, maker: CaseMaker, layout: Layout) -> list[TuningCase]:
         def prepare(k: int) -> TuningCase:
-            image, labels = self._read(self.data.cases[k], layout.turns[k], layout.labels)
-            vertices, structures = layout.registered[k].to(device), {}
-            for index, own in enumerate(vertices.split(sizes)):
-                if own.isfinite().all():
-                    scan, surface = Scan(image, samplings[index].normalisation), references[index].with_vertices(own)
-                    structures[index] = StructureCase.prepare(scan, labels.of(index), surface, samplings[index])
-            known = weights * vertices[:, 0].isfinite()
-            pose = fit_transform(torch.cat(usual) / arrangement.radius, vertices.nan_to_num(), "affine", known)
-            return TuningCase(ContextCase.prepare(image, labels, context, pose.inverse()), structures).to("cpu")
+            drawn = self.data.read_drawn(self.data.cases[k], layout.labels).turned(layout.turns[k])
+            return maker(drawn, layout.registered[k].cpu())
 
-        return [case.to(device) for case in self.for_each(prepare, range(len(self.data.cases)), "Preparing scans")]
-
-    def _read(self, case: Case, turn: Tensor, labels: Sequence[int] | None = None) -> tuple[Volume, LabelMap]:
-        image, (classes, ignored) = self.data.read_whole(case, self.cache.device, labels)
-        matrix = homogeneous(turn.double().cpu(), torch.zeros(3, dtype=torch.float64))
-
-        def turned(volume: Volume) -> Volume:
-            return Volume(volume.data, matrix @ volume.affine)
-
-        return turned(image), LabelMap(turned(classes), ignored and turned(ignored))
+        return self.for_each(prepare, range(len(self.data.cases)), "Preparing scans")
 
     def _survey(self, censuses: Sequence[Census], turns: Tensor, by_scan: bool) -> dict[int, dict[int, Survey]]:
         """Of each of the data's structures that a surface can carry, in each case that has it."""
@@ -145,7 +114,7 @@ class Builder:
                 raise InputError(f"{cases[k].label}: {why}")
             if unusable := [names[n] for n, why in faults.items() if why and sizes[n]]:
                 logger.warning("%s: too small or broken up to teach a shape: %s", cases[k].name, listed(unusable))
-            image, labels = self._read(cases[k], turns[k])
+            image, labels, _ = self.data.read_drawn(cases[k]).turned(turns[k])
             for n in (n for n, why in faults.items() if not why):
                 checks.warn_of_strays(sizes[n], pieces[n], cases[k].name + f", {names[n]}" * (len(names) > 1))
                 share = (sum(sizes[n]) / max(sum(sizes[other]) for other in pieces)) ** (1 / 3)
@@ -153,11 +122,11 @@ class Builder:
                 with naming(cases[k].images[0]):
                     is_early = earlier < (self.config.clustered_cases or len(cases))
                     arguments = image, labels.of(n), pieces[n], share, by_scan, is_early
-                    surveys[n] = survey_case(*arguments, self.config, self.cache).to("cpu")
+                    surveys[n] = survey_case(*arguments, self.config, self.cache)
             return surveys
 
         found = for_all(survey, range(len(cases)), self.for_each, "Meshing and clustering") if pieces else []
-        surveys = {n: {k: own[n].to(self.cache.device) for k, own in enumerate(found) if n in own} for n in pieces}
+        surveys = {n: {k: own[n] for k, own in enumerate(found) if n in own} for n in pieces}
         if lost := [name for n, name in enumerate(names) if n not in surveys]:
             if not surveys:
                 raise InputError(f"no surface can carry any label: {listed(lost)} are scattered, tiny or missing")
@@ -166,27 +135,26 @@ class Builder:
 
     def _shapes(self, surveys: Mapping[int, Mapping[int, Survey]]) -> list[tuple[ShapeModel, Tensor]]:
         """Each structure's shape model, and its ``(K, V, 3)`` reference on each case."""
-        config, device, for_each = self.config, self.cache.device, self.for_each
+        config, for_each = self.config, self.for_each
         # A cut face is no part of a shape, so cut cases teach only appearance, unless there are no others.
         whole = {n: [k for k, each in own.items() if not each.is_cut] or list(own) for n, own in surveys.items()}
         inner, outer = (for_each, silently) if len(surveys) == 1 else (silently, for_each)
 
         def average(n: int) -> Surface:
             surfaces = [surveys[n][k].surface for k in whole[n]]
-            return self.cache(build_reference, surfaces, config.reference, for_each=inner).to("cpu")
+            return self.cache(build_reference, surfaces, config.reference, for_each=inner)
 
         references = dict(zip(surveys, outer(average, list(surveys), "Averaging shapes"), strict=True))
-        references = {n: reference.to(device) for n, reference in references.items()}
 
         def register(pair: tuple[int, int]) -> Tensor:
             target = surveys[pair[0]][pair[1]].surface
-            return self.cache(register_surface, references[pair[0]], target, config.reference).vertices.cpu()
+            return self.cache(register_surface, references[pair[0]], target, config.reference).vertices
 
         pairs, shapes = [(n, k) for n, own in surveys.items() for k in own], []
         fitted = dict(zip(pairs, for_each(register, pairs, "Registering the reference"), strict=True))
         for n, reference in references.items():
             missing = torch.full(reference.vertices.shape, torch.nan)
-            registered = torch.stack([fitted.get((n, k), missing) for k in range(len(self.data.cases))]).to(device)
+            registered = torch.stack([fitted.get((n, k), missing) for k in range(len(self.data.cases))])
             known = registered[whole[n]] if config.shape.correspondences else None
             observations = [surveys[n][k].surface.vertices for k in whole[n]] if known is None else list(known)
             shapes.append((ShapeModel.learn(reference, observations, config.shape, known, inner), registered))

@@ -7,7 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from torchmpam.geometry.surface import Surface
@@ -20,7 +19,6 @@ class Cache:
     """A changed scan, label or setting has another key, so an entry is never stale. With no folder, nothing is kept."""
 
     folder: Path | None = None
-    device: torch.device | str = "cpu"
 
     def __call__[Result: (Tensor, Surface)](
         self, work: Callable[..., Result], *arguments: Any, **unkeyed: Any
@@ -37,7 +35,7 @@ class Cache:
             )
             write_tensors(path, parts, {})
         parts = read_tensors(path)[0]
-        values = parts["values"].to(self.device)
+        values = parts["values"]
         return cast(Result, Surface(values, parts["faces"]) if "faces" in parts else values)
 
 

@@ -1,21 +1,23 @@
 """A training case, reduced to what tuning needs. Its size follows from the anatomy's, not from the scan's voxels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from torchmpam.atlas import Atlas
 from torchmpam.geometry.pyramid import Pyramid
 from torchmpam.geometry.resampling import downsample, resample_mask
 from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.transforms import transform_points
+from torchmpam.geometry.transforms import TransformKind, fit_transform, transform_points
 from torchmpam.geometry.volume import Volume, label_type
-from torchmpam.io.anatomy import LabelMap
 from torchmpam.io.labels import Label
-from torchmpam.priors import ContextModel, Scan
+from torchmpam.priors import Arrangement, ContextModel, Scan
 from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.priors.appearance.rays import organ_intensity
+from torchmpam.training.drawn import Drawn
 
 _INNER_POINTS = 2000
 
@@ -77,7 +79,9 @@ class ContextCase(Movable):
 
     pyramid: Pyramid
     classes: Tensor
-    """``(M,)`` of each of the pyramid's voxels: 0 for the background, and S + 1 where nothing was drawn."""
+    """``(M,)`` of the pyramid's voxels: 0 for the background, S + 1 if it may be anything, S + 2 if undrawn."""
+    meanings: Tensor
+    """``(S + 3, S + 1)`` the answers that are right for each of those."""
     inner: Tensor
     """``(B, N, 3)`` points in each structure."""
     radii: Tensor
@@ -88,21 +92,27 @@ class ContextCase(Movable):
     """``(4, 4)`` from [0, 1]³ to the whole scan."""
 
     @classmethod
-    def prepare(cls, image: Volume, labels: LabelMap, context: ContextModel, to_anatomy: Tensor) -> ContextCase:
-        pyramid, classes = context.pyramid(context.scan(image)), labels.classes.trimmed()
-        inner, radii = [], []
+    def prepare(cls, drawn: Drawn, context: ContextModel, to_anatomy: Tensor) -> ContextCase:
+        (image, labels, undrawn), count = drawn, context.structures
+        pyramid, classes = (
+            Pyramid.of(Scan(image, context.reading.normalisation).pyramid(context.reading.spacings)),
+            labels.classes.trimmed(),
+        )
+        inner, radii, meanings = [], [], torch.cat([torch.eye(count + 1), torch.ones(2, count + 1)]).bool()
         for index in range(context.structures):
             if len(voxels := (classes.data == index + 1).nonzero()):
                 chosen = torch.randint(len(voxels), (_INNER_POINTS,), generator=torch.Generator().manual_seed(index))
                 inner.append(transform_points(classes.affine.to(to_anatomy), voxels[chosen].to(to_anatomy)))
                 radii.append((len(voxels) * classes.voxel_volume * 3 / (4 * torch.pi)) ** (1 / 3))
-        classes = labels.classes.to(label_type(context.structures + 1))
-        if labels.ignored is not None:
-            classes = classes.with_data(classes.data.masked_fill(labels.ignored.data, context.structures + 1))
+                meanings[-1, index + 1] = False
+        classes = labels.classes.to(label_type(count + 2))
+        for value, mask in ((count + 2, undrawn), (count + 1, labels.ignored)):
+            classes = classes.with_data(classes.data.masked_fill(mask.data, value)) if mask else classes
         grid = pyramid.grids[0]
         return cls(
             pyramid,
             classes=torch.cat([resample_mask(classes, level).data.flatten() for level in pyramid.grids]),
+            meanings=meanings,
             inner=torch.stack(inner),
             radii=to_anatomy.new_tensor(radii),
             to_anatomy=to_anatomy,
@@ -122,3 +132,41 @@ class TuningCase(Movable):
         return sum(
             float(each.mask.data.sum() * each.levels[0].data.square().mean()) for each in self.structures.values()
         )
+
+
+@dataclass(frozen=True)
+class CaseMaker:
+    """Reads scans at an atlas's resolutions, on the CPU."""
+
+    references: Sequence[Surface]
+    samplings: Sequence[Sampling]
+    context: ContextModel
+    arrangement: Arrangement
+
+    @classmethod
+    def of(cls, atlas: Atlas) -> CaseMaker:
+        references = [each.shape_prior.reference.to("cpu") for each in atlas.structures]
+        samplings = [each.appearance_prior.sampling for each in atlas.structures]
+        return cls(references, samplings, atlas.context, atlas.arrangement)
+
+    def __call__(self, drawn: Drawn, vertices: Tensor) -> TuningCase:
+        """Given the ``(V, 3)`` vertices of each structure's reference in turn; NaN where the case lacks one."""
+        structures = {
+            index: StructureCase.prepare(
+                Scan(drawn.image, sampling.normalisation), drawn.labels.of(index), own, sampling
+            )
+            for index, (own, sampling) in enumerate(zip(self.surfaces(vertices), self.samplings, strict=True))
+            if own
+        }
+        return TuningCase(ContextCase.prepare(drawn, self.context, self.pose(vertices, "affine").inverse()), structures)
+
+    def surfaces(self, vertices: Tensor) -> list[Surface | None]:
+        pairs = zip(self.references, vertices.split([len(each.vertices) for each in self.references]), strict=True)
+        return [reference.with_vertices(own) if own.isfinite().all() else None for reference, own in pairs]
+
+    def pose(self, vertices: Tensor, kind: TransformKind) -> Tensor:
+        """``(4, 4)`` from the anatomy's frame, in its radii."""
+        usual = list(map(Surface.transformed, self.references, self.arrangement.poses.cpu(), strict=True))
+        weights = torch.cat([torch.full((len(each.vertices),), 1 / len(each.vertices)) for each in usual])
+        points = torch.cat([each.vertices for each in usual]) / self.arrangement.radius
+        return fit_transform(points, vertices.nan_to_num(), kind, weights * vertices[:, 0].isfinite())

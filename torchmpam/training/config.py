@@ -24,6 +24,8 @@ class DataConfig(Settings):
             or else CT if most scans have values far below zero.
         orientation: Where the array axes point, such as RAS, for files whose headers do not say.
         separate: Whether each of ``labels`` is a structure of its own.
+        unlabelled: A folder of further scans to learn from. Any labelled ones among them are passed over.
+        validation: How many of the cases, from the last on, are kept back and scored; or another data set to score.
     """
 
     dataset: str | None = None
@@ -33,8 +35,10 @@ class DataConfig(Settings):
     modality: str | None = None
     orientation: str | None = None
     separate: bool = False
+    unlabelled: str | None = None
+    validation: int | str | None = None
 
-    may_be_zero = ("labels",)
+    may_be_zero = ("labels", "validation")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,6 +80,33 @@ class TuningConfig(Settings):
 
 
 @dataclass(frozen=True)
+class UnlabelledConfig(Settings):
+    """Learning from unlabelled scans, in rounds that follow the tuning on the labelled ones.
+
+    Args:
+        rounds: How many. Each segments some scans, and tunes on what it can trust of the results.
+        scans: How many a round segments, which bounds its time and memory. The next takes others, if there are more.
+        steps: A round's steps, as a share of the tuning's.
+        rate: Its peak learning rates, likewise.
+        cases: How many of a step's cases are unlabelled ones.
+        least_confidence: That of a structure which is learned from. The others' surroundings are ignored.
+        least_best: A scan in which no structure has this confidence is taken for another body part.
+        boundaries: Whether the appearance priors learn from the results too, beside the context network.
+    """
+
+    rounds: int = 3
+    scans: int = 24
+    steps: float = 0.4
+    rate: float = 0.7
+    cases: int = 2
+    least_confidence: float = 0.05
+    least_best: float = 0.05
+    boundaries: bool = True
+
+    may_be_zero = ("rounds", "least_confidence", "least_best")
+
+
+@dataclass(frozen=True)
 class AtlasConfig(Settings):
     """How an atlas is built, tuned and used.
 
@@ -93,6 +124,7 @@ class AtlasConfig(Settings):
     arrangement: ArrangementConfig = field(default_factory=ArrangementConfig)
     context: ContextConfig = field(default_factory=ContextConfig)
     tuning: TuningConfig = field(default_factory=TuningConfig)
+    unlabelled: UnlabelledConfig = field(default_factory=UnlabelledConfig)
     segmentation: SegmentationConfig = field(default_factory=SegmentationConfig)
 
     may_be_zero = ("seed",)

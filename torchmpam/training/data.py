@@ -10,17 +10,19 @@ import torch
 from pytorch_lightning import LightningDataModule
 
 from torchmpam.errors import InputError
-from torchmpam.geometry.completion import completed
 from torchmpam.geometry.volume import Volume
-from torchmpam.io import Case, Dataset, Organ, checks, read_dataset, read_volume
+from torchmpam.io import Case, Dataset, Organ, checks, find_cases, read_dataset, read_volume
 from torchmpam.io.anatomy import LabelMap, read_structures, structures_in
-from torchmpam.io.files import fingerprint, for_all, naming
-from torchmpam.io.volumes import stored_in
+from torchmpam.io.files import digest, fingerprint, for_all, naming, reading
+from torchmpam.io.labels import segments_in
+from torchmpam.io.volumes import Source, stored_in
 from torchmpam.priors import units
 from torchmpam.priors.intensity import values_of
-from torchmpam.progress import ForEach
+from torchmpam.progress import ForEach, silently
 from torchmpam.training.census import Census
 from torchmpam.training.config import DataConfig
+from torchmpam.training.drawn import Drawn
+from torchmpam.training.splits import split
 
 STEPS_AN_EPOCH = 100
 """Tuning draws its rays afresh at every step, so an epoch is only how often a checkpoint is written."""
@@ -47,9 +49,12 @@ class ScanDataModule(LightningDataModule):
             dataset = read_dataset(config.dataset, config.label_folder)
         if config.cases and config.cases > len(dataset.cases):
             raise InputError(f"{config.dataset}: has {len(dataset.cases)} cases, not {config.cases}; lower --cases")
-        self.config, self.dataset = config, replace(dataset, cases=dataset.cases[: config.cases])
+        cases, self.validation_cases = split(dataset.cases[: config.cases], config.validation)
+        self.config, self.dataset = config, replace(dataset, cases=tuple(cases))
+        self.withheld = list(self.validation_cases)
+        """The cases that must not be learned from, even as unlabelled scans."""
         self.organ = Organ(config.labels, dataset.names)
-        if not all(case.label.name.lower().endswith(".nrrd") for case in self.cases):  # Those hold their own names.
+        if not all(map(_has_names, self.cases)):
             with naming(config.dataset or "data set"):
                 self.organ.values()
 
@@ -63,9 +68,34 @@ class ScanDataModule(LightningDataModule):
         paths = [case.label for case in self.cases]
         return structures_in(paths, self.organ, self.config.separate, self.config.orientation)
 
+    @cached_property
+    def unlabelled(self) -> dict[str, tuple[Source, ...]]:
+        """By name, without those that are cases. A copy of a case has its size and its digest."""
+        if not self.config.unlabelled:
+            return {}
+        scans = find_cases([self.config.unlabelled], max(len(self.dataset.modalities), len(self.cases[0].images)))
+        known = [first for case in (*self.cases, *self.withheld) for first in stored_in(case.images[0])[-1:]]
+        sizes, digests = (
+            {path.stat().st_size for path in known if path.exists()},
+            set(map(digest, filter(Path.is_file, known))),
+        )
+        files = {name: stored_in(sources[0])[-1] for name, sources in scans.items()}
+        others = [
+            name for name, path in files.items() if path.stat().st_size not in sizes or digest(path) not in digests
+        ]
+        if not others:
+            raise InputError(f"{self.config.unlabelled}: holds only the labelled scans; give others, or leave it out")
+        return {name: scans[name] for name in others}
+
     @property
     def files(self) -> list[Path]:
-        return [path for case in self.cases for source in (*case.images, case.label) for path in stored_in(source)]
+        return _files(self.cases)
+
+    @property
+    def protected(self) -> list[Path]:
+        """All that is read."""
+        scans = [path for sources in self.unlabelled.values() for source in sources for path in stored_in(source)]
+        return [*self.files, *_files(self.validation_cases), *scans]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -76,30 +106,28 @@ class ScanDataModule(LightningDataModule):
         if config.separate:
             labels = [str(each.identity()) for each in self.structures]
         declared = config.modality, self.dataset.modalities, self.organ.ignored
-        return fingerprint(self.files, labels, config.orientation, declared)
+        others = [(name, [each.stat().st_size for each in stored_in(own[0])]) for name, own in self.unlabelled.items()]
+        return fingerprint(self.files, labels, config.orientation, declared, *others)
 
-    def read(self, case: Case, chosen: Sequence[int] | None = None) -> tuple[Volume, LabelMap]:
-        """A case's scan, or its features, and all or the ``chosen`` structures on the scan's grid."""
-        image = read_volume(case.images, self.config.orientation, None, len(self.dataset.modalities))
+    def read_scan(self, sources: Sequence[Source]) -> Volume:
+        """A scan as the atlas is to see it."""
+        return self._seen(self._read(sources))
+
+    def read(self, case: Case) -> tuple[Volume, LabelMap]:
+        """A case's scan, or its features, and its structures on the scan's grid."""
+        image = self._read(case.images)
         labels = read_structures(case.label, self.structures, image, self.config.orientation).placed(image, case.label)
-        if chosen is not None and len(chosen) < len(self.structures):
-            table = labels.classes.data.new_zeros(len(self.structures) + 1)
-            table[[1 + index for index in chosen]] = torch.arange(1, len(chosen) + 1, dtype=table.dtype)
-            labels = labels._replace(classes=labels.classes.with_data(table[labels.classes.data.int()]))
-        with torch.no_grad():
-            return self.features(image.to(torch.float32)) if self.features else image, labels
+        return self._seen(image), labels
 
-    def read_whole(
-        self, case: Case, device: torch.device | str = "cpu", chosen: Sequence[int] | None = None
-    ) -> tuple[Volume, LabelMap]:
-        """As :meth:`read`, with each structure filled in between the parts that were drawn."""
-        image, (classes, ignored) = self.read(case, chosen)
-        if ignored is None:
-            return image.to(device), LabelMap(classes.to(device))
-        whole = classes.data.clone()
-        for index in range(int(whole.max())):
-            whole.masked_fill_(completed(LabelMap(classes).of(index).mask, ignored).data, index + 1)
-        return image.to(device), LabelMap(classes.with_data(whole).to(device), ignored.to(device))
+    def read_drawn(self, case: Case, chosen: Sequence[int] | None = None) -> Drawn:
+        """A case to learn all or the ``chosen`` structures from."""
+        drawn = Drawn.of(*self.read(case), len(self.structures))
+        if chosen is None or len(chosen) == len(self.structures):
+            return drawn
+        classes, ignored = drawn.labels
+        table = classes.data.new_zeros(len(self.structures) + 1)
+        table[[1 + index for index in chosen]] = torch.arange(1, len(chosen) + 1, dtype=table.dtype)
+        return drawn._replace(labels=LabelMap(classes.with_data(table[classes.data.int()]), ignored))
 
     def check(self, for_each: ForEach) -> tuple[bool, list[Census]]:
         """Read every case, and report all their problems at once.
@@ -109,13 +137,14 @@ class ScanDataModule(LightningDataModule):
         """
 
         def look(case: Case) -> tuple[int, bool, str | None, Census]:
-            image, labels = self.read_whole(case)
+            image, labels, _ = self.read_drawn(case)
             census, values = Census.of(labels, len(self.structures)), values_of(image)
             faults = [checks.fault(own, min(checks.large_pieces(own), checks.MOST_PIECES) or 1) for own in census.sizes]
             if all(faults):
                 raise InputError(f"{case.label}: {faults[0]}")
             return len(image.channels), units.looks_like_ct(values), units.other_units(values), census
 
+        for_all(lambda case: self.read(case)[0].shape, self.validation_cases, silently, "")
         channels, are_ct, changes, censuses = zip(*for_all(look, self.cases, for_each, "Checking cases"), strict=True)
         declared = [self.config.modality] if self.config.modality else () if self.features else self.dataset.modalities
         if declared:
@@ -135,3 +164,24 @@ class ScanDataModule(LightningDataModule):
     def train_dataloader(self) -> range:
         """Only a count: what is drawn follows from the step's number and the rank, so a resumed run repeats exactly."""
         return range(STEPS_AN_EPOCH)
+
+    def val_dataloader(self) -> range:
+        """One step scores all the cases, which the ranks share."""
+        return range(bool(self.validation_cases))
+
+    def _read(self, sources: Sequence[Source]) -> Volume:
+        return read_volume(sources, self.config.orientation, None, len(self.dataset.modalities))
+
+    @torch.no_grad()
+    def _seen(self, image: Volume) -> Volume:
+        return self.features(image.to(torch.float32)).to("cpu") if self.features else image
+
+
+def _files(cases: Sequence[Case]) -> list[Path]:
+    return [path for case in cases for source in (*case.images, case.label) for path in stored_in(source)]
+
+
+def _has_names(case: Case) -> bool:
+    with suppress(InputError), reading(case.label, "a label"):  # Checking the case says what is wrong with it.
+        return bool(segments_in(case.label))
+    return True

@@ -96,7 +96,7 @@ def context_loss(
     # The clamp keeps denormal floats out of the backward pass, which they would slow many times over.
     logits = F.pad(said.inside, (1, 0))
     logits = logits.maximum(logits.detach().amax(-1, keepdim=True) - 30)
-    misnamed = F.cross_entropy(logits, lesson.classes, ignore_index=context.structures + 1, reduction="none")
+    misnamed = logits.logsumexp(-1) - logits.masked_fill(~lesson.answers, -torch.inf).logsumexp(-1)
     return (lesson.near * misplaced + _NAMING_WEIGHT * misnamed).mean() + F.binary_cross_entropy_with_logits(
         said.near, lesson.near
     )

@@ -35,8 +35,8 @@ class Lesson(NamedTuple):
 
     readings: Tensor
     """``(N, L, P, C)``"""
-    classes: Tensor
-    """``(N,)`` 0 for the background, and S + 1 where there is no right answer."""
+    answers: Tensor
+    """``(N, S + 1)`` which of the background and the structures are right."""
     position: Tensor
     """``(N, 3)``"""
     near: Tensor
@@ -86,7 +86,7 @@ def _of_case(
     rows = slice(first := round(config.upset * count), first + round(config.lesions * count))
     values[rows] = _with_lesions(values[rows], seen[rows], context, warps[rows], case.radii[bodies[rows]], draws)
     # Each structure is brighter or darker by itself, as with another contrast phase or sequence.
-    tones = config.tone * severity * draws.normal(count, context.structures + 2, values.shape[-1])
+    tones = config.tone * severity * draws.normal(count, len(case.meanings), values.shape[-1])
     seen += tones.shape[1] * torch.arange(count, dtype=seen.dtype, device=draws.device)[:, None, None]
     for channel, tone in zip(values.unbind(-1), tones.unbind(-1), strict=True):
         channel += tone.flatten().index_select(0, seen.flatten()).view_as(seen)
@@ -94,7 +94,7 @@ def _of_case(
     position = transform_points(case.to_anatomy, points)
     near = (position.norm(dim=-1) < NEAR) & (ways == 0)
     classes = classes.masked_fill((ways > 0) & (classes > 0), context.structures + 1)
-    return Lesson(values, classes, position, near.to(values.dtype))
+    return Lesson(values, case.meanings[classes], position, near.to(values.dtype))
 
 
 def _points(

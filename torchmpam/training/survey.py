@@ -14,7 +14,6 @@ from torchmpam.priors import AppearancePrior
 from torchmpam.priors.appearance.examples import cluster_case
 from torchmpam.priors.intensity import Normalisation, Scan
 from torchmpam.training.cache import Cache
-from torchmpam.training.cases import Movable
 from torchmpam.training.config import AtlasConfig
 
 _CUT_SHARE = 0.015
@@ -22,7 +21,7 @@ _FEWEST_VERTICES = 1000  # That a structure may have, however small beside the o
 
 
 @dataclass(frozen=True)
-class Survey(Movable):
+class Survey:
     """One structure of one case, by itself."""
 
     surface: Surface

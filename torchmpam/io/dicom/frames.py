@@ -17,6 +17,9 @@ TRAITS = {
 }
 """What may tell apart the volumes of one series, and the attributes that hold each."""
 
+LABELS = ("SEG", "RTSTRUCT")
+"""The modalities that hold structures."""
+
 _GROUPS = (
     "PlanePositionSequence",
     "PlaneOrientationSequence",
@@ -78,6 +81,10 @@ class NoFrames(Exception):
     """A sound file that is no part of a scan. The message says what it is."""
 
 
+class IsLabel(NoFrames):
+    """A segmentation, or a planning system's contours."""
+
+
 def is_dicom(path: Path) -> bool:
     """Whether a file begins as DICOM does, with or without the preamble."""
     with path.open("rb") as file:
@@ -103,18 +110,24 @@ def read_frames(path: Path) -> list[Frame]:
     with warnings.catch_warnings(action="ignore"):  # Real files break the rules on values that nothing here needs.
         dataset = open_dataset(path, defer_size=1024)
         _check_kind(dataset)
-        shared = _macros(dataset.get("SharedFunctionalGroupsSequence") or [{}], 0)
-        own, is_whole = dataset.get("PerFrameFunctionalGroupsSequence"), _is_whole(dataset, path)
-        return [
-            _frame(path, index, [*(_macros(own, index) if own else []), *shared, dataset], is_whole)
-            for index in range(int(dataset.get("NumberOfFrames") or 1))
-        ]
+        return frames_of(dataset, path)
+
+
+def frames_of(dataset: Any, path: Path) -> list[Frame]:
+    shared = _macros(dataset.get("SharedFunctionalGroupsSequence") or [{}], 0)
+    own, is_whole = dataset.get("PerFrameFunctionalGroupsSequence"), _is_whole(dataset, path)
+    return [
+        _frame(path, index, [*(_macros(own, index) if own else []), *shared, dataset], is_whole)
+        for index in range(int(dataset.get("NumberOfFrames") or 1))
+    ]
 
 
 def _check_kind(dataset: Any) -> None:
     kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.SOPClassUID
-    if dataset.get("Modality") in ("SEG", "RTDOSE"):
-        raise NoFrames(f"a {dataset.Modality} object")
+    if dataset.get("Modality") in LABELS:
+        raise IsLabel
+    if dataset.get("Modality") == "RTDOSE":
+        raise NoFrames("a dose")
     if "BitsAllocated" not in dataset:
         # A class that is unknown may be a maker's own, or a known one whose identifier was cut.
         is_known_other = kind.type == "SOP Class" and "Image" not in kind.name

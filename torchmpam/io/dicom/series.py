@@ -1,6 +1,7 @@
 """Sorting frames into volumes: by series, by plane, and then by whatever tells apart frames at one place."""
 
 import hashlib
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -39,6 +40,11 @@ class Series:
 
     def __str__(self) -> str:
         return str(self.folder)
+
+    @property
+    def first_frame(self) -> tuple[str, int]:
+        """Its file within the folder, and its place in that: what tells this volume from the folder's others."""
+        return os.path.relpath(self.frames[0].path, self.folder), self.frames[0].number[1]
 
     @property
     def files(self) -> list[Path]:

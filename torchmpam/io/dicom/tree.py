@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torchmpam.errors import InputError, listed
-from torchmpam.io.dicom.frames import Frame, NoFrames, is_dicom, read_frames
+from torchmpam.io.dicom.frames import Frame, IsLabel, NoFrames, is_dicom, read_frames
 from torchmpam.io.dicom.series import Series, grouped, volumes
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def find_series(root: Path, other_suffixes: tuple[str, ...] = (), base: Path | N
         for path in paths:
             skipped[reason][path] = None
 
-    files = [path for path in _walk(root) if not path.name.lower().endswith(other_suffixes)]
+    files = [path for path in walk(root) if not path.name.lower().endswith(other_suffixes)]
     dicom = dict.fromkeys(filter(is_dicom, files))
     if not dicom:
         return []
@@ -39,6 +39,8 @@ def find_series(root: Path, other_suffixes: tuple[str, ...] = (), base: Path | N
         if path in dicom:
             try:
                 frames += read_frames(path)
+            except IsLabel:
+                continue
             except NoFrames as kind:
                 skip([path], str(kind))
             except Exception:
@@ -65,7 +67,7 @@ def only_series(root: Path) -> Series:
     return found[0]
 
 
-def _walk(root: Path) -> Iterator[Path]:
+def walk(root: Path) -> Iterator[Path]:
     """Visible files. A folder that links lead to twice is seen once."""
     if root.is_file():
         yield root
@@ -99,7 +101,7 @@ def _named(
         return root if root.is_file() else Path(os.path.commonpath({frame.path.parent for frame in frames}))
 
     unclaimed = dict.fromkeys(damaged)
-    for neighbours in grouped(found, lambda volume: _folder_name(home(volume[1]), base).casefold()):
+    for neighbours in grouped(found, lambda volume: folder_name(home(volume[1]), base).casefold()):
         series = {frames[0].series: frames[0].series_number for _, frames in neighbours}
         for words, frames in neighbours:
             own, folders = frames[0].series, {frame.path.parent for frame in frames}
@@ -110,12 +112,12 @@ def _named(
             broken = [path for path in damaged if path.parent in folders]
             unclaimed = {path: None for path in unclaimed if path not in broken}
             broken += dict.fromkeys(frame.path for frame in frames if not frame.is_whole)
-            yield Series(home(frames), _folder_name(home(frames), base) + words, frames, broken)
+            yield Series(home(frames), folder_name(home(frames), base) + words, frames, broken)
     for paths in grouped(unclaimed, lambda path: path.parent):
-        yield Series(paths[0].parent, _folder_name(paths[0].parent, base), (), paths)
+        yield Series(paths[0].parent, folder_name(paths[0].parent, base), (), paths)
 
 
-def _folder_name(folder: Path, base: Path) -> str:
+def folder_name(folder: Path, base: Path) -> str:
     """Discs and archives call a folder DICOM for every patient, so that word names nothing."""
     folder, base = (Path(os.path.normpath(each.absolute())) for each in (folder, base))
     below = [part for part in folder.relative_to(base).parts if part.casefold() != "dicom"]

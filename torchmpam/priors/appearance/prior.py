@@ -3,15 +3,13 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from torchmpam.errors import InputError, listed
-from torchmpam.geometry.precision import full_precision
+from torchmpam.geometry.precision import full_precision, recomputed
 from torchmpam.geometry.surface import AnyMesh, Surface, map_meshes
 from torchmpam.geometry.volume import Field, Volume
 from torchmpam.priors.appearance.config import AppearanceConfig
@@ -215,7 +213,6 @@ class View:
             return self.prior.probabilities(level, scale, rays, reach or sampling.config.rays.reach)
 
         # A ray's profiles and scores are a thousand times its result's size, so the backward pass makes them again.
-        run = partial(checkpoint, look, use_reentrant=False) if torch.is_grad_enabled() else look
         parts = points.split(count, -2), normals.split(count, -2), index.split(count), organ.split(count, -2)
-        probabilities = torch.cat([run(*part) for part in zip(*parts, strict=True)], -2)
+        probabilities = torch.cat([recomputed(look, *part) for part in zip(*parts, strict=True)], -2)
         return Evidence(points, normals, sampling.steps[scale], probabilities, level.contains(points))

@@ -59,7 +59,7 @@ def organ_intensity(level: Field, surface: Surface, is_shaded: bool, count: int 
     """
     inner, vertices = interior_points(surface), surface.vertices[..., :count, :]
     values, visible = level.sample(inner), level.contains(inner)[..., None]
-    median = values.where(visible, torch.nan).nanmedian(-2, keepdim=True).values.nan_to_num(0.0)
+    median = values.where(visible, torch.nan).nanquantile(0.5, -2, keepdim=True, interpolation="lower").nan_to_num(0.0)
     if not is_shaded:
         return median.expand(*vertices.shape[:-1], -1)
     shading = torch.zeros_like(values)

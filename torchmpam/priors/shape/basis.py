@@ -49,3 +49,8 @@ def precision_factor(information: Tensor) -> Tensor:
     # The translations are so stiff that rounding would otherwise make the matrix indefinite.
     ridge = 1 + 800 * torch.finfo(information.dtype).eps * information.diagonal(dim1=-2, dim2=-1)
     return torch.linalg.cholesky_ex(information + ridge.diag_embed()).L
+
+
+def standard_normal(rows: int, columns: int, generator: torch.Generator | None, like: Tensor) -> Tensor:
+    """Drawn on the generator's device, or else the CPU, so that a seed gives the same for a model on any."""
+    return torch.randn(rows, columns, generator=generator, device=generator.device if generator else "cpu").to(like)

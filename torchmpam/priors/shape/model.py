@@ -16,7 +16,7 @@ from torchmpam.geometry.transforms import TransformKind, fit_transform, scale_of
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.migrations import FORMAT_VERSION, current_atlas
 from torchmpam.io.tensors import read_tensors, write_tensors
-from torchmpam.priors.shape.basis import ShapeBasis, precision_factor
+from torchmpam.priors.shape.basis import ShapeBasis, precision_factor, standard_normal
 from torchmpam.priors.shape.learning import learn_shapes
 from torchmpam.priors.shape.posterior import Conditioning, Posterior
 from torchmpam.progress import ForEach, silently
@@ -165,12 +165,12 @@ class ShapeModel(nn.Module):
     @full_precision()
     def forward(self, coefficients: Tensor, pose: Tensor | None = None) -> Surface:
         """The surfaces of ``(..., P)`` coefficients, with zeros for any left off the end, in ``(..., 4, 4)`` poses."""
-        surface = self.reference.with_vertices(self.mean + self.basis().displacements(coefficients.to(self.mean.dtype)))
-        return surface if pose is None else surface.transformed(pose.to(self.mean.dtype))
+        surface = self.reference.with_vertices(self.mean + self.basis().displacements(coefficients.to(self.mean)))
+        return surface if pose is None else surface.transformed(pose.to(self.mean))
 
     def sample(self, count: int, generator: torch.Generator | None = None) -> Surface:
         """``count`` random shapes from the learned modes."""
-        return self(torch.randn(count, len(self.modes), generator=generator).to(self.mean))
+        return self(standard_normal(count, len(self.modes), generator, self.mean))
 
     def encode(self, mesh: AnyMesh) -> tuple[Tensor, Tensor]:
         """Each mesh's ``(..., 4, 4)`` similarity pose, and its most probable ``(..., P)`` coefficients."""
@@ -239,7 +239,7 @@ class ShapeModel(nn.Module):
         conditioning = Conditioning(self.reference, self.basis())
 
         def explain(surface: Surface) -> tuple[Tensor, ...]:
-            points = surface.vertices.to(self.mean.dtype)
+            points = surface.vertices.to(self.mean)
             precision = self._surface_precision / points.shape[-2]
             if surface.corresponds_to(self.reference):
                 return parts(conditioning.on_vertices(points, precision))

@@ -9,7 +9,7 @@ from torchmpam.geometry.pairwise import nearest
 from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import fit_transform, transform_points
-from torchmpam.priors.shape.basis import ShapeBasis, precision_factor
+from torchmpam.priors.shape.basis import ShapeBasis, precision_factor, standard_normal
 
 # Early matches are poor, so at each round of matching the points are taken to be this many times less precise.
 _DOUBTS = (300, 100, 30, 10, 3, 1, 1)
@@ -43,7 +43,7 @@ class Posterior:
 
     def sample(self, count: int, generator: torch.Generator | None = None) -> Surface:
         """``count`` random surfaces."""
-        noise = torch.randn(count, len(self.factor), generator=generator).to(self.factor)
+        noise = standard_normal(count, len(self.factor), generator, self.factor)
         return self._surfaces(self.coefficients + self._coloured(noise))
 
     def deviations(self) -> Tensor:

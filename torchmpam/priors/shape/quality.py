@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmpam.errors import InputError
+from torchmpam.priors.shape.basis import standard_normal
 
 _MOST_LEFT_OUT, _SAMPLES, _VERTICES = 60, 200, 500
 
@@ -32,7 +33,7 @@ def shape_curves(shapes: Tensor, modes: int, generator: torch.Generator | None =
 
     some = slice(None, None, max(1, shapes.shape[1] // _VERTICES))
     samples, distances = mean[some], []
-    for mode, draws in enumerate(torch.randn(modes, _SAMPLES, generator=generator).to(shapes)):
+    for mode, draws in enumerate(standard_normal(modes, _SAMPLES, generator, shapes)):
         samples = samples + spreads[mode] * draws[:, None, None] * axes[mode, some]
         distances.append(torch.cdist(samples.transpose(0, 1), shapes[:, some].transpose(0, 1)).mean(0).amin(1).mean())
     explained = spreads.square().cumsum(0)[:modes] / spreads.square().sum().clamp_min(1e-12)
