@@ -143,7 +143,8 @@ def test_a_row_of_look_alikes_is_counted_by_its_total_energy():
     one_off = pose((0, 0, 0), (26.0, 0, 0))
 
     def error(**settings):
-        maps, _ = placement.place(arrangement, beliefs, one_off, placement.PlacementConfig(**settings))
+        config = placement.PlacementConfig(**settings)
+        maps, *_ = placement.place(arrangement, beliefs, one_off @ placement.hypotheses(arrangement, config), config)
         return (transform_points(maps, arrangement.centres[:, None])[:, 0] - arrangement.centres).norm(dim=1).max()
 
     assert error() < 3 < 20 < error(shifts=())

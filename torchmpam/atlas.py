@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,8 +14,8 @@ from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.resampling import resample_mask
 from torchmpam.geometry.surface import AnyMesh, Surface
 from torchmpam.geometry.volume import Volume
+from torchmpam.io.anatomy import predicted_classes
 from torchmpam.io.files import AnyPath, reading
-from torchmpam.io.labels import predicted_mask
 from torchmpam.io.migrations import FORMAT_VERSION, current_atlas
 from torchmpam.io.organ import find_name
 from torchmpam.io.tensors import read_tensors, write_tensors
@@ -170,24 +171,24 @@ class Atlas(nn.Module):
     @torch.no_grad()
     @full_precision()
     def refine(self, volume: Volume, prediction: Volume, config: RefinementConfig | None = None) -> Segmentation:
-        """Correct another method's result for an atlas's only structure: its islands, holes and leaks go.
+        """Correct another method's result: its islands, holes and leaks go, and what it missed is found.
 
         Args:
             volume: The scan, in its own units.
-            prediction: A mask, probabilities or logits, on any grid. If empty, the result is :meth:`segment`'s.
+            prediction: On any grid: a label map of the data set's values, or probabilities or logits with a channel for
+                each value; or one structure's mask or channel. If it is empty, the result is :meth:`segment`'s.
             config: When the prediction is believed.
         """
         scan, config = self._scan(volume).volume, config or RefinementConfig()
-        if len(self.structures) > 1:
-            raise InputError("refining needs an atlas of one structure; give the prediction as a start instead")
         if not isinstance(prediction, Volume):
             raise InputError(f"a prediction must be a Volume, got {type(prediction).__name__}")
-        mask = resample_mask(predicted_mask(prediction), volume).to(scan.data.device)
-        if not mask.data.any():
+        classes = resample_mask(predicted_classes(prediction, [*self.values.values()]), volume).to(scan.data.device)
+        if not classes.data.any():
             return self.segment(volume)
-        fit, belief = refine(self.segmenter, scan, mask, config)
-        result = Segmentation.of(scan, self.values, [fit], ["ok" if fit.verdict.status == "ok" else "doubtful"])
-        return result.relabelled(with_detail(result.mask, fit.surface, mask, belief, config).to(torch.uint8))
+        refined = refine(self.segmenter, scan, classes, config)
+        fits, statuses, _ = zip(*refined, strict=True)
+        detail = partial(with_detail, theirs=classes, refined=refined, config=config)
+        return Segmentation.of(scan, self.values, fits, statuses, self.arrangement.touching, amend=detail)
 
     def starting_surface(self, start: AnyMesh | Volume) -> Surface:
         """The only shape model's surface for a rough mask, or for one mesh of any topology."""

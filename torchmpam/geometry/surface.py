@@ -20,6 +20,11 @@ class Topology:
         self.faces = faces
 
     @cached_property
+    def corners(self) -> Tensor:
+        """``(3F,)`` every face's first vertex, then every face's second, and then its third."""
+        return self.faces.mT.flatten()
+
+    @cached_property
     def half_edges(self) -> Tensor:
         """``(3F, 2)`` each face's edges, in its winding order."""
         return torch.stack([self.faces, self.faces.roll(-1, 1)], -1).flatten(0, 1)
@@ -147,10 +152,12 @@ class Surface:
 
     def normals(self) -> Tensor:
         """``(..., V, 3)`` outward unit normals, each the mean of its faces' by area."""
-        total, (_, face_normals) = torch.zeros_like(self.vertices), self.face_elements()
-        for corner in self.faces.unbind(-1):
-            total = total.index_add(-2, corner, face_normals)
-        return F.normalize(total, dim=-1)
+        corners, rows = self.topology.corners, self.vertices.mT
+        a, b, c = rows.gather(-1, corners.expand(*rows.shape[:-1], -1)).chunk(3, -1)
+        spread = torch.linalg.cross(b - a, c - a, dim=-2).tile(3)
+        return F.normalize(
+            torch.zeros_like(rows).scatter_add(-1, corners.expand_as(spread), spread).mT.contiguous(), dim=-1
+        )
 
     def edge_lengths(self) -> Tensor:
         """``(..., E)`` mm."""

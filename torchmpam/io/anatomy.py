@@ -18,6 +18,7 @@ from torchmpam.io.labels import (
     Role,
     check_header,
     placed,
+    predicted_mask,
     read_label,
     segment_labels,
     segments_in,
@@ -95,6 +96,20 @@ def read_structures(
         if grid is not None and role != "start":
             check_header(labels.classes, grid)
         return labels
+
+
+def predicted_classes(prediction: Volume, values: Sequence[int]) -> Volume:
+    """Which of the structures with these values each voxel of a network's output is, numbered from 1."""
+    if len(values) == 1:
+        return predicted_mask(prediction).to(torch.uint8)
+    if 1 < len(prediction.channels) <= max(values):
+        raise InputError(
+            f"the prediction needs a channel for each label from 0 to {max(values)}, got {len(prediction.channels)}"
+        )
+    classes = predictions.decide(prediction, Organ(values)).classes
+    if classes.data.dtype == torch.bool and classes.data.any():
+        raise InputError("the prediction is of one structure, but the atlas has several; give a label map of them")
+    return _from_values(classes.to("cpu"), [Organ([value]) for value in values]).classes
 
 
 def _labels_in(path: AnyPath, organ: Organ, orientation: str | None) -> list[int] | list[str]:

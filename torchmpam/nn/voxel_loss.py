@@ -1,117 +1,179 @@
 """The priors as a loss on a voxel network's logits, which needs no label."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.atlas import Atlas
-from torchmpam.errors import InputError
+from torchmpam.errors import InputError, listed
 from torchmpam.geometry.precision import full_precision
-from torchmpam.geometry.surface import Surface, unbatched
-from torchmpam.geometry.volume import Volume, VolumeBatch, stacked_levels
-from torchmpam.geometry.voxelising import surface_to_mask
-from torchmpam.nn.common import PriorLayer, as_volumes, held
-from torchmpam.priors import ShapeModel
-from torchmpam.priors.appearance.outline import Outline
-from torchmpam.priors.appearance.prior import View
-from torchmpam.priors.terms import BoundTerm
-from torchmpam.segmentation.fitting import Stage, run_stages
-from torchmpam.segmentation.localisation import overlapping_pose
-from torchmpam.segmentation.verdict import boundary_sign
+from torchmpam.geometry.transforms import homogeneous
+from torchmpam.geometry.volume import Volume
+from torchmpam.io.anatomy import predicted_classes
+from torchmpam.io.organ import find_name
+from torchmpam.nn.common import Hounsfield, PriorLayer, as_scans, as_volumes, held
+from torchmpam.segmentation.critique import CritiqueConfig, critique
+from torchmpam.segmentation.fitting import Stage
 
-_STAGES = (
-    Stage(0, 3, 3.0, 1.5, vertices=200),
-    Stage(1, 2, 2.0, 1.5, vertices=400),
-    Stage(2, 1, 1.5, moves="free", reach=5),
-)
-# The prediction's weight beside the appearance prior's, where there are images, and in its place, where there are none.
-_BESIDE, _ALONE = 0.1, 0.3
-_SIZES = 0.6, 1.6  # A fit outside this range of organ radii is no organ.
-_SEEN = 0.7  # An image shows an organ if the boundary's sign has this share of the training scans'.
-_SMOOTHING = 0.02  # Of the Dice term, in organ volumes.
+_SMOOTHING = 0.02  # Of the Dice term, in a structure's volumes.
 
 
 class ShapePriorLoss(PriorLayer):
-    """Cross-entropy plus Dice loss against the nearest thing that the organ could be.
+    """Cross-entropy plus Dice loss against the nearest thing to the prediction that the anatomy could be.
 
-    That is the shape model fitted to each predicted mask, or nothing at all if that is nearer. The organ may reach out
-    of a patch on any side. A patch in which nothing is predicted costs nothing.
+    Islands go, holes are filled, a structure in another's place is renamed, and unsure boundaries move to the fitted
+    shapes. What may be right stays. A patch may hold any part of the anatomy, and may be flipped or turned, whether
+    or not its affine has followed. One in which nothing is predicted costs nothing.
 
     Args:
         atlas: The loss has its own frozen copy.
-        channel: The organ's, among several softmax channels; by default the last. One channel is a sigmoid's.
-        stages: How the model is fitted at each call.
+        channel: For several structures, channel k is the data set's label k, unless this gives each one's by name.
+            For one, there is a sigmoid's channel or a softmax's two, unless this says which of several is its.
+        stages: How each surface is fitted at each call, in place of the config's.
+        hounsfield: For CT that was scaled: the HU that 0 and 1 stand for.
+        config: How a prediction is judged.
     """
 
-    def __init__(self, atlas: Atlas, channel: int = -1, stages: Sequence[Stage] = _STAGES) -> None:
+    def __init__(
+        self,
+        atlas: Atlas,
+        channel: int | Mapping[str, int] | None = None,
+        stages: Sequence[Stage] | None = None,
+        hounsfield: Hounsfield = None,
+        config: CritiqueConfig | None = None,
+    ) -> None:
         super().__init__()
-        self.atlas, self.channel, self.stages = held(atlas, False), channel, stages
+        self.atlas, self.channel, self.hounsfield, config = (
+            held(atlas, False),
+            channel,
+            hounsfield,
+            config or CritiqueConfig(),
+        )
+        self.config = replace(config, stages=tuple(stages or config.stages))
 
     @full_precision()
-    def forward(self, logits: Tensor, affines: Tensor | None = None, images: Tensor | None = None) -> Tensor:
+    def forward(
+        self, logits: Tensor | Sequence[Tensor], affines: Tensor | None = None, images: Tensor | None = None
+    ) -> Tensor:
         """The mean loss of ``(B, C, D, H, W)`` logits.
 
         Args:
-            affines: ``(B, 4, 4)`` from voxels to RAS mm; those of ``MetaTensor`` logits by default.
-            images: The patches on the same grids, in their scans' own units. The fit then follows the appearance prior
-                too, and so corrects the boundary, and not only the shape.
+            logits: For deep supervision, a list from the finest on, or ``(B, L, C, D, H, W)``. All share the finest's
+                target, and each counts half as much as the one before.
+            affines: ``(B, 4, 4)`` from the images' voxels, or else the logits', to RAS mm; a ``MetaTensor``'s own by
+                default.
+            images: The patches, which cover what the logits do. The fit then follows the appearance prior too, and so
+                corrects the boundary, and not only the shape.
         """
-        odds = [volume.with_data(self._log_odds(volume.data)) for volume in as_volumes(logits, affines)]
-        active = [index for index, volume in enumerate(odds) if (volume.data > 0).any()]
-        if not active:
-            return 0 * odds[0].data.sigmoid().sum()
-        scans = None if images is None else as_volumes(images, torch.stack([volume.affine for volume in odds]))
-        if scans and scans[0].shape != odds[0].shape:
-            raise InputError(f"the images must be on the logits' grid of {odds[0].shape}, got {scans[0].shape}")
-        masks = [odds[index].with_data(odds[index].data > 0) for index in active]
-        targets = self.targets(masks, scans and [scans[index] for index in active])
-        return torch.stack([self._loss(odds[n], each) for n, each in zip(active, targets, strict=True)]).sum() / len(
-            odds
+        finest, *coarser = (
+            (logits.unbind(1) if logits.ndim == 6 else [logits]) if isinstance(logits, Tensor) else logits
         )
+        grids, scans = self._grids(finest, affines, images)
+        heads, losses = [self._log_probabilities(each) for each in (finest, *coarser)], list[Tensor]()
+        weights = F.normalize(0.5 ** torch.arange(len(heads)), p=1, dim=0).tolist()
+        for index, (grid, scan) in enumerate(zip(grids, scans, strict=True)):
+            own = heads[0][index].detach()
+            classes = grid.with_data(own.max(0).indices)
+            if ((classes.data > 0) & (classes.data <= len(self.atlas.structures))).any():
+                target = self._target(classes, own, scan).data
+                losses += [
+                    weight * self._loss(head[index], target, grid.voxel_volume)
+                    for head, weight in zip(heads, weights, strict=True)
+                ]
+        # DDP waits for a gradient of every parameter.
+        return torch.stack(losses or [0 * head[:, 0].exp().sum() for head in heads]).sum() / len(grids)
 
-    @torch.no_grad()
     @full_precision()
-    def targets(self, masks: Sequence[Volume], images: Sequence[Volume] | None = None) -> list[Volume]:
-        """What the priors make of predicted boolean masks, none of which is empty."""
-        shape, sampling = self.atlas.shape_prior, self.atlas.appearance_prior.sampling
-        masks = [mask.to(shape.mean.device) for mask in masks]
-        start = shape.reference.transformed(torch.stack([overlapping_pose(shape.reference, mask) for mask in masks]))
-        outlines = VolumeBatch([mask.to(shape.mean.dtype) for mask in masks])
-        view = self._view(images, start) if images else None
-        terms: list[BoundTerm] = [Outline(outlines, sampling, _BESIDE if view else _ALONE), *([view] if view else [])]
-        *_, fits = run_stages(start, self.stages, shape, sampling, terms, self.atlas.config)
-        seen = torch.zeros_like(fits.vertices[:, 0, 0]) if view is None else boundary_sign(fits, view, 200)
-        return [
-            _organ_or_nothing(fit, mask, shape, is_seen)
-            for fit, mask, is_seen in zip(
-                unbatched(fits), masks, (seen > _SEEN * self.atlas.only.summary.boundary).tolist(), strict=True
+    def targets(self, labels: Sequence[Volume], images: Sequence[Volume] | None = None) -> list[Volume]:
+        """What the priors make of sure predictions: label maps of the data set's values, or one structure's masks."""
+        values, targets = [*self.atlas.values.values()], []
+        scans = as_scans(images, None, self.atlas.context, self.hounsfield) if images else [None] * len(labels)
+        for given, scan in zip(labels, scans, strict=True):
+            classes = self._target(predicted_classes(given, values).to(torch.long), None, scan).data
+            targets.append(given.with_data(classes.new_tensor([0, *values])[classes].to(given.data)))
+        return targets
+
+    def _target(self, classes: Volume, logits: Tensor | None, scan: Volume | None) -> Volume:
+        """Classes beyond the atlas's stay as they are, unless a structure takes their place."""
+        device, count = self.atlas.arrangement.poses.device, len(self.atlas.structures)
+        known = classes.with_data(classes.data.where(classes.data <= count, 0).to(device, torch.int32))
+        if not known.data.any():
+            return classes
+        odds, scan = None if logits is None else logits.to(device), scan and scan.to(device)
+        target = critique(self.atlas.segmenter, known, odds, scan, self.config).data.to(classes.data)
+        return classes.with_data(classes.data.where((classes.data > count) & (target == 0), target))
+
+    def _grids(
+        self, logits: Tensor, affines: Tensor | None, images: Tensor | None
+    ) -> tuple[list[Volume], Sequence[Volume | None]]:
+        if images is None:
+            return as_volumes(logits, affines), [None] * len(logits)
+        if affines is None and not hasattr(images, "meta"):
+            affines = torch.stack([each.affine for each in as_volumes(logits)])
+        scans = as_scans(images, affines, self.atlas.context, self.hounsfield)
+        factors = [whole / part for whole, part in zip(images.shape[2:], logits.shape[2:], strict=False)]
+        if len(scans) != len(logits) or logits.ndim != 5 or not all(each.is_integer() for each in factors):
+            raise InputError(
+                f"the images must be on the logits' grid of {tuple(logits.shape)}, got {tuple(images.shape)}"
             )
-        ]
+        steps = torch.tensor(factors, dtype=torch.float64)
+        coarser = homogeneous(steps.diag(), (steps - 1) / 2)
+        return as_volumes(logits, torch.stack([scan.affine @ coarser for scan in scans])), scans
 
-    def _view(self, images: Sequence[Volume], start: Surface) -> View:
-        prior = self.atlas.appearance_prior
-        scans = [prior.scan(image) for image in images]
-        if any(scan.is_standardised() for scan in scans):
-            raise InputError("the atlas is of CT, so it needs the images in HU; give them as they were before scaling")
-        return View(prior, stacked_levels(list(map(prior.sampling.pyramid, scans, unbatched(start), strict=True))))
+    def _log_probabilities(self, logits: Tensor) -> Tensor:
+        """``(B, 1 + S + others, D, H, W)``: of the background, of the structures in their order, and of any others."""
+        logits = logits.as_subclass(Tensor).to(torch.promote_types(logits.dtype, torch.float32))
+        _check_logits(logits.detach())
+        logits = F.pad(logits, (0, 0, 0, 0, 0, 0, 1, 0)) if (count := logits.shape[1]) == 1 else logits
+        own = self._channels(count)
+        order = [channel for channel in range(logits.shape[1]) if channel not in own]
+        order[1:1] = own
+        return (logits if order == sorted(order) else logits[:, order]).log_softmax(1)
 
-    def _log_odds(self, logits: Tensor) -> Tensor:
-        if not -len(logits) <= self.channel < len(logits):
-            raise InputError(f"the organ's channel is {self.channel}, but the logits have {len(logits)}")
-        logits, own = logits.to(torch.promote_types(logits.dtype, torch.float32)), self.channel % len(logits)
-        return logits[own] - (torch.cat([logits[:own], logits[own + 1 :]]).logsumexp(0) if len(logits) > 1 else 0)
+    def _channels(self, count: int) -> list[int]:
+        names, channel = self.atlas.names, self.channel
+        if isinstance(channel, Mapping):
+            by_name = {find_name(name, names): each for name, each in channel.items()}
+            if lacking := [name for name in names if name not in by_name]:
+                raise InputError(f"`channel` must give one for each structure; add {listed(lacking)}")
+            own = [by_name[name] for name in names]
+        elif len(names) > 1:
+            if channel is not None:
+                raise InputError("the atlas has several structures, so `channel` must be a dict of each one's by name")
+            own = list(self.atlas.values.values())
+        elif channel is None and count > 2:
+            raise InputError(f"the logits have {count} channels, and the atlas one structure; say which with channel=")
+        else:
+            own = [-1 if channel is None else channel]
+        if not all(-count <= each < count for each in own) or count <= len(own) > 1:
+            raise InputError(
+                f"the logits have {count} channel(s), but the background's and {own} are needed; "
+                "if the network numbers its classes otherwise, give them by name with channel="
+            )
+        return [each % count for each in own] if count > 1 else [1]
 
-    def _loss(self, odds: Volume, organ: Volume) -> Tensor:
-        smoothing = _SMOOTHING * 4 / 3 * torch.pi * self.atlas.shape_prior.radius**3 / odds.voxel_volume
-        target, probabilities = organ.data.to(odds.data), odds.data.sigmoid()
-        dice = (2 * (probabilities * target).sum() + smoothing) / ((probabilities + target).sum() + smoothing)
-        return F.binary_cross_entropy_with_logits(odds.data, target) + 1 - dice
+    def _loss(self, log_probabilities: Tensor, target: Tensor, voxel: float) -> Tensor:
+        if log_probabilities.shape[1:] != target.shape:
+            voxel *= target.numel() / log_probabilities[0].numel()
+            target = F.interpolate(target[None, None].float(), log_probabilities.shape[1:], mode="nearest-exact").long()
+        logs, target, count = log_probabilities.flatten(1), target.flatten(), len(self.atlas.structures)
+        right = logs.gather(0, target[None])[0]
+        shared, wanted = (
+            logs.new_zeros(len(logs)).index_add(0, target, each) for each in (right.exp(), torch.ones_like(right))
+        )
+        radii = logs.new_tensor([each.shape_prior.radius for each in self.atlas.structures])
+        smoothing = _SMOOTHING * 4 / 3 * torch.pi * radii**3 / voxel
+        sizes = (logs.exp().sum(1) + wanted)[1 : 1 + count]
+        return 1 - right.mean() - ((2 * shared[1 : 1 + count] + smoothing) / (sizes + smoothing)).mean()
 
 
-def _organ_or_nothing(fit: Surface, mask: Volume, shape: ShapeModel, is_seen: bool) -> Volume:
-    organ = surface_to_mask(fit, mask)
-    is_nearer = (organ.data ^ mask.data).count_nonzero() < mask.data.count_nonzero()
-    size = fit.radius() / shape.radius
-    return organ.with_data(organ.data & (is_nearer | is_seen) & (_SIZES[0] < size) & (size < _SIZES[1]))
+def _check_logits(logits: Tensor) -> None:
+    some = logits[..., ::3, ::3, ::3]
+    low, high = map(float, some.aminmax())
+    if low >= 0 and high <= 1 and 0 <= float(logits.min()) <= float(logits.max()) <= 1:
+        sums_to_one = logits.shape[1] > 1 and bool(((some.sum(1) - 1).abs() < 0.02).all())
+        if sums_to_one or (low < 0.1 and high > low):
+            raise InputError("these seem to be probabilities; give the logits, from before the softmax or sigmoid")

@@ -132,12 +132,12 @@ class Arrangement(nn.Module):
         return (pose @ homogeneous(identity + strain, place))[..., None, :, :] @ bodies
 
     def surfaces(self, references: Sequence[Surface], maps: Tensor) -> list[Surface]:
-        """The structures' mean shapes, with each body carried by its own of ``(B, 4, 4)`` maps."""
-        surfaces, remaining = [], iter(maps)
+        """The structures' shapes, from their own frames, with each body carried by its of ``(..., B, 4, 4)`` maps."""
+        surfaces, remaining = [], iter(maps.unbind(-3))
         for reference, pose in zip(references, self.poses, strict=True):
-            vertices = torch.empty_like(reference.vertices)
+            vertices = reference.vertices.new_empty(*maps.shape[:-3], *reference.vertices.shape[-2:])
             for piece in reference.topology.pieces:
-                vertices[piece] = transform_points(next(remaining) @ pose, reference.vertices[piece])
+                vertices[..., piece, :] = transform_points(next(remaining) @ pose, reference.vertices[..., piece, :])
             surfaces.append(reference.with_vertices(vertices))
         return surfaces
 

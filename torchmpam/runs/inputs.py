@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchmpam.errors import InputError
@@ -135,7 +136,9 @@ class InputFiles:
         if self.predictions and prediction is None:
             raise InputError(f"{job.predictions}: has no prediction named {name}; add one")
         points = {structure: read_points(path) for structure, path in self.points.get(name, {}).items()}
-        return Inputs(scan, starts or None, prediction and prediction.of(0).mask, points or None, reference, made_from)
+        values = torch.tensor([0, *(each.value for each in self.segments.values())], dtype=torch.int32)
+        predicted = prediction and prediction.classes.with_data(values[prediction.classes.data.int()])
+        return Inputs(scan, starts or None, predicted, points or None, reference, made_from)
 
     @cached_property
     def _atlas(self) -> str:

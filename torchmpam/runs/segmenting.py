@@ -32,8 +32,6 @@ def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> list[Case
     atlases = Atlases(job.atlas)
     if len(atlases.each) > 1 and (job.start or job.predictions or job.points):
         raise InputError(f"{job.atlas}: holds several atlases, but masks and points are for one; give one atlas")
-    if len(atlases.values) > 1 and job.predictions:
-        raise InputError(f"{job.atlas}: has several structures, but refining is for one; use segment --start")
     if job.batch is not None and job.batch < 1:
         raise InputError(f"a batch must have one scan or more, got {job.batch}")
     run, size = _Run(job, atlases), job.batch or (1 if default_device() == "cpu" else _GPU_BATCH)

@@ -69,9 +69,9 @@ class Beliefs:
         points, coarse = grid.points().view(-1, 3), self.logits.around(grid.corners, 0.0)
         logits = coarse.data + self.prior.around(grid.corners, 0.0).data
         odds = coarse.with_data(_log_odds(logits.movedim(0, -1), index)).sample(points)
-        doubtful = (
-            odds.abs().topk(min(self.config.points, len(odds)), largest=False, sorted=False).indices.sort().values
-        )
+        sureness = odds.detach().abs()
+        bound = sureness.sort().values[min(self.config.points, len(odds)) - 1].clamp_max(self.config.settled)
+        doubtful = (sureness <= bound.maximum(sureness.min())).nonzero()[: self.config.points, 0]
         logits = self.context.survey(self.pyramid, points[doubtful], self.warp).inside
         odds = odds.index_put((doubtful,), _log_odds(logits + self.prior.sample(points[doubtful]), index))
         odds = odds.clamp(-2 * self.config.surest, 2 * self.config.surest)

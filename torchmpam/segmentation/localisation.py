@@ -1,4 +1,4 @@
-"""Finding the anatomy in a whole scan, however the patient lies: by votes from context, or by a rough mask."""
+"""Finding the anatomy in a whole scan, however the patient lies, by votes from context."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,6 @@ from torch import Tensor
 from torchmpam.errors import InputError
 from torchmpam.geometry.pairwise import kernel_sum
 from torchmpam.geometry.pyramid import Pyramid
-from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import (
     fit_transform,
     homogeneous,
@@ -17,14 +16,12 @@ from torchmpam.geometry.transforms import (
     scale_of,
     transform_points,
 )
-from torchmpam.geometry.volume import Volume, world_grid
-from torchmpam.geometry.voxelising import surface_to_mask
+from torchmpam.geometry.volume import Volume
 from torchmpam.priors.context import NEAR, ContextModel, Whereabouts
 from torchmpam.settings import Settings
 
 _MOST_POINTS = 625_000  # Enough to search a whole body for an organ of 3 ml.
 _LEAST_POINTS, _VOTERS, _WITNESSES_A_SIDE, _REWEIGHTINGS = 400, 100, 8, 4
-_OVERLAP_POINTS, _OVERLAP_SPACINGS = 150, (0.6, 0.25, 0.1)
 
 
 @dataclass(frozen=True)
@@ -90,27 +87,6 @@ def voted_poses(
     # The mean of each place's poses, which favours the sizes that many points agree on.
     means = ((4 * supports.log()).softmax(1)[..., None, None] * fitted).sum(1)
     return means, supports.amax(1)
-
-
-def overlapping_pose(reference: Surface, mask: Volume) -> Tensor:
-    """The upright ``(4, 4)`` pose that best overlaps a mask, which may have strays, or show part of the organ."""
-    like, radius = reference.vertices, float(reference.radius())
-    voxels = mask.data.nonzero()
-    marked = transform_points(mask.affine.to(like), _some(voxels).to(like))
-    organ = surface_to_mask(reference, world_grid(like, radius / 5, radius / 4)).to(like.dtype)
-    line = torch.arange(-2, 3).to(like)
-    shifts, middle = torch.cartesian_prod(line, line, line), marked.quantile(0.5, 0)
-    volume, inner, centre = len(voxels) * mask.voxel_volume, _some(organ.points()[organ.data > 0]), middle
-    for spacing in _OVERLAP_SPACINGS:
-        centres = centre + shifts * spacing * radius
-        shared = volume * organ.sample(marked - centres[:, None]).mean(1)
-        in_view = reference.volume() * mask.contains(centres[:, None] + inner).to(like).mean(1)
-        centre = centres[(2 * shared / (volume + in_view) - 0.05 * (centres - middle).norm(dim=1) / radius).argmax()]
-    return homogeneous(torch.eye(3).to(like), centre)
-
-
-def _some(points: Tensor) -> Tensor:
-    return points[torch.linspace(0, len(points) - 1, _OVERLAP_POINTS, dtype=torch.float64, device=points.device).long()]
 
 
 def _orientations(config: LocalisationConfig) -> Tensor:

@@ -12,6 +12,8 @@ from torchmpam.geometry.volume import Volume
 from torchmpam.priors import Arrangement
 from torchmpam.settings import Settings
 
+_MOMENTUM, _MEMORY = 0.7, 0.95
+
 
 @dataclass(frozen=True)
 class PlacementConfig(Settings):
@@ -44,28 +46,36 @@ class Placement(NamedTuple):
     maps: Tensor
     """``(B, 4, 4)`` of each body, from the anatomy's frame to the scan."""
     energy: Tensor
+    hypothesis: Tensor
+    """The number of the one that won."""
 
 
-def place(arrangement: Arrangement, probabilities: Volume, pose: Tensor, config: PlacementConfig) -> Placement:
-    """From the anatomy's rough ``(4, 4)`` pose, and each structure's probabilities.
+def place(
+    arrangement: Arrangement, probabilities: Volume, poses: Tensor, config: PlacementConfig, costs: Tensor | float = 0.0
+) -> Placement:
+    """From ``(H, 4, 4)`` :func:`hypotheses` of the anatomy's pose, their ``costs``, and each structure's probabilities.
 
-    Hypotheses are minimised as one batch, and the one of least energy wins. That is what counts a row of vertebrae,
-    which no local look tells apart.
+    They are minimised as one batch, and the one of least energy wins. That is what counts a row of vertebrae, which no
+    local look tells apart.
     """
-    poses = pose @ _hypotheses(arrangement, config)
-    coefficients = poses.new_zeros(len(poses), arrangement.n_coefficients).requires_grad_()
-    optimiser = torch.optim.Adam([coefficients], betas=(0.7, 0.95))
+    coefficients, mean, square = poses.new_zeros(3, len(poses), arrangement.n_coefficients)
     for done, width in enumerate(config.widths):
-        beliefs = blurred(probabilities, width * arrangement.sizes)
-        beliefs = beliefs.with_data(beliefs.data[arrangement.owners])
-        for step in range(config.steps):
-            optimiser.param_groups[0]["lr"] = config.rate * (1 - (done + step / config.steps) / len(config.widths))
+        beliefs = by_body(arrangement, probabilities, width)
+        for step in range(done * config.steps + 1, (done + 1) * config.steps + 1):
             with torch.enable_grad():
-                total = energy(arrangement, beliefs, coefficients, poses, config).sum()
-                (coefficients.grad,) = torch.autograd.grad(total, coefficients)
-            optimiser.step()
-    least, best = energy(arrangement, beliefs, coefficients.detach(), poses, config).min(0, keepdim=True)
-    return Placement(arrangement(coefficients.detach()[best], poses[best])[0], least[0])
+                variable = coefficients.detach().requires_grad_()
+                (gradient,) = torch.autograd.grad(energy(arrangement, beliefs, variable, poses, config).sum(), variable)
+            # Adam's step. The first use of torch.optim imports its compiler, which takes as long as a whole scan.
+            mean, square = gradient.lerp(mean, _MOMENTUM), gradient.square().lerp(square, _MEMORY)
+            rate = config.rate * (1 - (step - 1) / (config.steps * len(config.widths))) / (1 - _MOMENTUM**step)
+            coefficients = coefficients - rate * mean / ((square / (1 - _MEMORY**step)).sqrt() + 1e-8)
+    least, best = (energy(arrangement, beliefs, coefficients, poses, config) + costs).min(0, keepdim=True)
+    return Placement(arrangement(coefficients[best], poses[best])[0], least[0], best[0])
+
+
+def by_body(arrangement: Arrangement, probabilities: Volume, width: float) -> Volume:
+    """A channel for each body: its structure's, blurred by ``width`` of that one's radii."""
+    return probabilities.with_data(blurred(probabilities, width * arrangement.sizes).data[arrangement.owners])
 
 
 def energy(
@@ -83,7 +93,7 @@ def energy(
     return prior / 2 + config.weight * (1 - overlaps).sum(-1)
 
 
-def _hypotheses(arrangement: Arrangement, config: PlacementConfig) -> Tensor:
+def hypotheses(arrangement: Arrangement, config: PlacementConfig) -> Tensor:
     """``(H, 4, 4)`` in the anatomy's frame, from the identity on."""
     centres, points = arrangement.centres.cpu(), arrangement.points[:, 0].flatten(0, 1).cpu()
     distances = torch.cdist(centres, centres).fill_diagonal_(torch.inf).amin(1)

@@ -1,27 +1,26 @@
-"""Correcting another method's mask: the atlas's own fit where the scan speaks against the mask, and else the mask."""
+"""Correcting another method's labels: the atlas's own fit where the scan speaks against them, and else the labels."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchmpam.geometry.distances import distances_to
-from torchmpam.geometry.meshing import solid_piece
 from torchmpam.geometry.pairwise import kernel_sum, nearest
-from torchmpam.geometry.resampling import downsample
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
-from torchmpam.priors import Structure
-from torchmpam.priors.appearance.outline import Outline
 from torchmpam.priors.appearance.prior import View
-from torchmpam.priors.shape.plausibility import plausibility
 from torchmpam.segmentation.fitting import Stage, run_stages
-from torchmpam.segmentation.localisation import overlapping_pose
-from torchmpam.segmentation.segmenter import Attempt, Fit, Segmenter
-from torchmpam.segmentation.verdict import Signs, Verdict
+from torchmpam.segmentation.predictions import outline_near, overlay
+from torchmpam.segmentation.segmenter import Attempts, Fit, Segmenter
+from torchmpam.segmentation.verdict import Signs, Status, Verdict, shape_sign
 from torchmpam.settings import Settings
 
+_BELIEVED = 0.75
 _TRACING = (
     Stage(0, 4, 4.0, 1.5, vertices=1000),
     Stage(2, 3, 4.0, 1.5, vertices=1500),
@@ -41,6 +40,7 @@ class RefinementConfig(Settings):
         local: Likewise by the support in one patch, where the two are far apart.
         far: What is far, in organ radii.
         patch: A patch's σ, in organ radii.
+        branch: How far beyond a surface's box a believed prediction may reach, in its radii.
     """
 
     guidance: float = 0.5
@@ -48,74 +48,106 @@ class RefinementConfig(Settings):
     local: tuple[float, float] = (0.3, 0.55)
     far: float = 0.1
     patch: float = 0.1
+    branch: float = 3.0
 
 
-def refine(segmenter: Segmenter, scan: Volume, prediction: Volume, config: RefinementConfig) -> tuple[Fit, Tensor]:
-    """Fit one structure to a scan and to a boolean mask on its grid that is not empty.
-
-    Returns:
-        The fit, and the ``(V,)`` belief in the prediction at each vertex, from 0 to 1.
-    """
-    shape, appearance = segmenter.structures[0].shape_prior, segmenter.structures[0].appearance_prior
-    attempt, signs = _own_fit(segmenter, scan, prediction, config)
-    own, outline = attempt.surface, _outline(segmenter.structures[0], prediction, attempt.surface)
-    *_, traced = run_stages(own, _TRACING, shape, appearance.sampling, [outline], segmenter.config)
-    # An atlas that doubts its own fit is in no position to overrule anyone. But an odd shape may be the patient's, so
-    # it counts only as far as the prediction's is less odd.
-    signs = signs._replace(shape=signs.shape / min(1, float(plausibility(shape, traced))))
-    doubt = 1 - _belief(own, traced, View(appearance, attempt.levels), config)
-    belief = 1 - Verdict.of(signs, segmenter.config.confidence).confidence * doubt
-    # Should the last of these be tangled beyond repair, an earlier one serves.
-    blends = [own.with_vertices(own.vertices.lerp(traced.vertices, belief[:, None] * n / 8)) for n in range(1, 9)]
-    return segmenter.judge(0, attempt._replace(path=attempt.path + blends)), belief
+class Refined(NamedTuple):
+    fit: Fit
+    status: Status
+    belief: Tensor
+    """``(V,)`` in the prediction, from 0 to 1."""
 
 
-def with_detail(mask: Volume, surface: Surface, prediction: Volume, belief: Tensor, config: RefinementConfig) -> Volume:
-    """A surface's mask, with the prediction's own voxels close to the surface, where it is believed."""
-    tolerance = max(config.far / 2 * float(surface.radius()), float(mask.spacing.min()))
-    detailed = mask.with_data(mask.data.clone())
-    box, theirs = (each.around(surface.vertices, 2 * tolerance) for each in (detailed, prediction))
-    voxels = (box.data ^ theirs.data).nonzero()
-    points = transform_points(box.affine.to(surface.vertices), voxels.to(surface.vertices))
-    believed = belief[nearest(points, surface.vertices)] > 0.75
-    voxels, points = voxels[believed], points[believed]
-    kept = voxels[distances_to(points, surface) < tolerance].unbind(1)
-    box.data[kept] = theirs.data[kept]
-    # A scan's edge can cut one organ into several pieces, and a hollow into a cavity.
-    if box.data.any() and mask.contains(surface.vertices).all():
-        box.data.copy_(torch.from_numpy(solid_piece(box.padded(1).data.numpy(force=True))[1:-1, 1:-1, 1:-1]))
+def refine(segmenter: Segmenter, scan: Volume, classes: Volume, config: RefinementConfig) -> list[Refined]:
+    """Fit each structure to a scan, and to a map on its grid of the predicted structures, numbered from 1."""
+    predicted = set(classes.data.unique().tolist())
+    attempts, signs = _own_fits(segmenter, scan, classes, predicted, config)
+    traces, overalls, locals_, confidences = {}, {}, {}, {}
+    for n, (structure, attempt) in enumerate(zip(segmenter.structures, attempts, strict=True)):
+        if n + 1 in predicted:
+            shape, appearance, own = structure.shape_prior, structure.appearance_prior, attempt.surface
+            outline = outline_near(structure, classes, n + 1, own)
+            *_, traces[n] = run_stages(own, _TRACING, shape, appearance.sampling, [outline], segmenter.config)
+            overalls[n], locals_[n] = _belief(own, traces[n], View(appearance, attempt.levels), config)
+            # An odd shape may be the patient's, so it counts only as far as the prediction's is less odd.
+            oddness = signs[n]._replace(shape=signs[n].shape / min(1, float(shape_sign(traces[n], shape))))
+            confidences[n] = Verdict.of(oddness, segmenter.config.confidence).confidence
+    # A doubtful fit overrules nothing, unless the prediction has failed where the atlas is sure.
+    discredit = sum(confidences[n] * (1 - float(overalls[n])) for n in traces) / max(1, sum(confidences.values()))
+    refined = []
+    for n, attempt in enumerate(attempts):
+        own, belief = attempt.surface, torch.zeros_like(attempt.surface.vertices[:, 0])
+        if n in traces:
+            belief = 1 - max(confidences[n], discredit) * (1 - overalls[n] * locals_[n])
+            # Should the last of these be tangled beyond repair, an earlier one serves.
+            blends = (own.vertices.lerp(traces[n].vertices, belief[:, None] * k / 8) for k in range(1, 9))
+            attempt = attempt._replace(path=[*attempt.path, *map(own.with_vertices, blends)])
+        fit = segmenter.judge(n, attempt)
+        is_given = n in traces and (len(attempts) == 1 or belief.mean() > _BELIEVED)
+        refined.append(
+            Refined(fit, "doubtful" if is_given and fit.verdict.status == "not_found" else fit.verdict.status, belief)
+        )
+    return refined
+
+
+def with_detail(ours: Volume, theirs: Volume, refined: Sequence[Refined], config: RefinementConfig) -> Volume:
+    """The surfaces' classes, with the prediction's own voxels near each surface where that believes it."""
+    detailed = ours.with_data(ours.data.clone())
+    for number, (fit, status, belief) in enumerate(refined, 1):
+        if status == "not_found" or not (belief > _BELIEVED).any():
+            continue
+        surface, near = fit.surface, theirs.around(fit.surface.vertices, config.branch * float(fit.surface.radius()))
+        near = near.with_data(near.data == number)
+        extent = torch.cat([surface.vertices.cpu().double(), *([near.trimmed().corners] if near.data.any() else [])])
+        box, predicted = (each.around(extent, float(ours.spacing.max())) for each in (detailed, theirs))
+        own, wanted = box.data == number, predicted.data == number
+        voxels = (own ^ wanted).nonzero()
+        points = transform_points(box.affine.to(surface.vertices), voxels.to(surface.vertices))
+        voxels = voxels[belief[nearest(points, surface.vertices)] > _BELIEVED]
+        kept = _solid(own.index_put(voxels.unbind(1), wanted[voxels.unbind(1)]), own)
+        box.data.masked_fill_(own & ~kept, 0).masked_fill_(kept, number)
     return detailed
 
 
-def _own_fit(segmenter: Segmenter, scan: Volume, prediction: Volume, config: RefinementConfig) -> tuple[Attempt, Signs]:
+def _solid(mask: Tensor, anchor: Tensor) -> Tensor:
+    """The pieces of a mask that meet another, without the cavities that lie within that."""
+    from scipy import ndimage
+
+    given, near = mask.numpy(force=True), anchor.numpy(force=True)
+    pieces, gaps = ndimage.label(given, np.ones((3, 3, 3)))[0], ndimage.label(~given)[0]
+    is_kept = np.isin(pieces, pieces[given & near]) | (~given & ~np.isin(gaps, gaps[~given & ~near]))
+    return torch.from_numpy(is_kept).to(mask.device)
+
+
+def _own_fits(
+    segmenter: Segmenter, scan: Volume, classes: Volume, predicted: Collection[int], config: RefinementConfig
+) -> tuple[Attempts, list[Signs]]:
     """The atlas's answer, begun at the prediction; or elsewhere, if that place is poor and another is convincing."""
-    (structure,), stages = segmenter.structures, segmenter.config.stages
-    reference = structure.shape_prior.reference
+    structures, stages = segmenter.structures, segmenter.config.stages
 
-    def finished(attempt: Attempt) -> tuple[Attempt, Signs]:
-        ((attempt,),) = segmenter.advance([[attempt._replace(terms=())]], stages)
-        return attempt, segmenter.signs(0, attempt)
+    def finished(attempts: Attempts) -> tuple[Attempts, list[Signs]]:
+        (attempts,) = segmenter.advance([[each._replace(terms=()) for each in attempts]], stages)
+        return attempts, [segmenter.signs(*each) for each in enumerate(attempts)]
 
-    def is_ok(signs: Signs) -> bool:
-        return Verdict.of(signs, segmenter.config.confidence).status == "ok"
+    def oks(signs: Sequence[Signs]) -> int:
+        return sum(Verdict.of(each, segmenter.config.confidence).status == "ok" for each in signs)
 
-    (attempt,) = segmenter.begin(scan, {0: reference.transformed(overlapping_pose(reference, prediction))})
-    guide = replace(_outline(structure, prediction, attempt.surface), share=config.guidance)
-    here = finished(*segmenter.advance([[attempt._replace(terms=[guide])]], stages[:1])[0])
-    if is_ok(here[1]):
+    starts = overlay(structures, segmenter.arrangement, classes, segmenter.config.placement).surfaces
+    guided = [
+        each._replace(
+            terms=[outline_near(structures[n], classes, n + 1, each.surface, config.guidance)] * (n + 1 in predicted)
+        )
+        for n, each in enumerate(segmenter.begin(scan, dict(enumerate(starts))))
+    ]
+    here = finished(*segmenter.advance([guided], stages[:1]))
+    if 2 * oks(here[1]) >= len(structures):
         return here
-    elsewhere = finished(*segmenter.begin(scan, {}))
-    return elsewhere if is_ok(elsewhere[1]) else here
+    elsewhere = finished(segmenter.begin(scan, {}))
+    return elsewhere if oks(elsewhere[1]) > oks(here[1]) else here
 
 
-def _outline(structure: Structure, prediction: Volume, near: Surface) -> Outline:
-    sampling = structure.appearance_prior.sampling
-    box = prediction.around(near.vertices, 1.5 * structure.shape_prior.radius)
-    return Outline(downsample(box, sampling.steps[-1]).to(near.vertices.dtype), sampling)
-
-
-def _belief(own: Surface, traced: Surface, view: View, config: RefinementConfig) -> Tensor:
-    """``(V,)`` high if the scan supports the traced outline overall, except where it strays without support."""
+def _belief(own: Surface, traced: Surface, view: View, config: RefinementConfig) -> tuple[Tensor, Tensor]:
+    """How far the scan supports the traced outline: overall, and ``(V,)`` where it strays from the own fit."""
     radius, finest = own.radius(), len(view.levels) - 1
     supports = torch.stack([view.evidence(each, finest).support(1.0) for each in (traced, own)], -1)
     supports = supports * view.levels[0].contains(own.vertices)[:, None]
@@ -126,7 +158,7 @@ def _belief(own: Surface, traced: Surface, view: View, config: RefinementConfig)
     strays = (4 * far / count).clamp_max(1)
     close = (1 - strays) @ supports
     overall = _ramp(close[0] / (close[1] + 1e-6), *config.overall)
-    return overall * (1 - strays * (1 - _ramp((theirs + 0.01 * count) / (ours + 0.01 * count), *config.local)))
+    return overall, 1 - strays * (1 - _ramp((theirs + 0.01 * count) / (ours + 0.01 * count), *config.local))
 
 
 def _ramp(value: Tensor, low: float, high: float) -> Tensor:

@@ -1,6 +1,6 @@
 """What an atlas found in a scan."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -91,11 +91,12 @@ class Segmentation:
         statuses: Sequence[Status],
         touching: Tensor | None = None,
         reason: str | None = None,
+        amend: Callable[[Volume], Volume] = lambda classes: classes,
     ) -> Segmentation:
-        """From a label value, a fit and a status for each structure."""
+        """From a label value, a fit and a status for each structure. ``amend`` may change their :func:`class_map`."""
         found = [None if status == "not_found" else fit for fit, status in zip(fits, statuses, strict=True)]
         surfaces, odds = [fit and fit.surface for fit in found], [fit and fit.odds for fit in found]
-        labels, table = class_map(surfaces, scan, touching, odds), [0, *values.values()]
+        labels, table = amend(class_map(surfaces, scan, touching, odds)), [0, *values.values()]
         if table != list(range(len(table))):
             lookup = torch.tensor(table, dtype=label_type(max(table)), device=labels.data.device)
             labels = labels.with_data(lookup[labels.data.int()])

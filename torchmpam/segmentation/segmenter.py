@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.geometry.intersections import untangle
+from torchmpam.geometry.pairwise import nearest
 from torchmpam.geometry.pyramid import Pyramid
 from torchmpam.geometry.surface import Surface, stacked
 from torchmpam.geometry.transforms import fit_transform, transform_points
@@ -24,7 +25,7 @@ from torchmpam.segmentation.beliefs import Beliefs
 from torchmpam.segmentation.evolution import evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
 from torchmpam.segmentation.localisation import voted_poses
-from torchmpam.segmentation.placement import place
+from torchmpam.segmentation.placement import hypotheses, place
 from torchmpam.segmentation.verdict import WITNESSES, Signs, Verdict
 
 
@@ -114,7 +115,9 @@ class Segmenter:
         """Free a structure's surface of self-intersections, and weigh it."""
         attempt = attempt._replace(path=[untangle(attempt.path)])
         signs, view = self.signs(index, attempt), self.view(index, [attempt])
-        uncertainty = verdict.vertex_uncertainty(view.evidence(stacked(attempt.path), len(view.levels) - 1))[0]
+        evidence = view.evidence(stacked(attempt.path), len(view.levels) - 1, 2 * WITNESSES)
+        uncertainty = verdict.vertex_uncertainty(evidence)[0, nearest(attempt.surface.vertices, evidence.origins[0])]
+        uncertainty = uncertainty.where(attempt.scan.volume.contains(attempt.surface.vertices), evidence.farthest)
         return Fit(attempt.surface, signs, Verdict.of(signs, self.config.confidence), uncertainty, attempt.odds)
 
     def signs(self, index: int, attempt: Attempt) -> Signs:
@@ -146,7 +149,8 @@ class Segmenter:
             points = transform_points(pose, arrangement.points[:, 0])
             beliefs = Beliefs.around(self.context, pyramid, pose[:3, :3], points, arrangement.radius, config.region)
             with torch.no_grad():
-                maps, energy = place(arrangement, beliefs.probabilities(), pose, config.placement)
+                starts = pose @ hypotheses(arrangement, config.placement)
+                maps, energy, _ = place(arrangement, beliefs.probabilities(), starts, config.placement)
             rivals.append((float(energy - config.placement.votes * len(maps) * own.log()), beliefs, maps))
         return min(rivals, key=lambda rival: rival[0])[1:]
 

@@ -49,9 +49,9 @@ class ConfidenceConfig(Settings):
         least_presence: A structure is not found if its region, times the root of its place and shape, is below this.
     """
 
-    odds: float = 5.0
-    weights: tuple[float, float, float, float] = (12.0, 2.0, 4.0, 2.0)
-    least_presence: float = 0.2
+    odds: float = 4.4
+    weights: tuple[float, float, float, float] = (10.0, 1.0, 2.0, 2.0)
+    least_presence: float = 0.15
 
     may_be_zero = ("weights", "least_presence")
 
@@ -98,7 +98,7 @@ def vertex_uncertainty(evidence: Evidence) -> Tensor:
     It cannot exceed the rays' reach, which is its value outside the scan.
     """
     offsets = evidence.offsets * evidence.step
-    return torch.where(evidence.visible, (evidence.probabilities @ offsets.square()).sqrt(), offsets[-1])
+    return torch.where(evidence.visible, (evidence.probabilities @ offsets.square()).sqrt(), evidence.farthest)
 
 
 def _visible_mean(values: Tensor, visible: Tensor) -> Tensor:

@@ -99,8 +99,8 @@ class UnlabelledConfig(Settings):
     steps: float = 0.4
     rate: float = 0.7
     cases: int = 2
-    least_confidence: float = 0.05
-    least_best: float = 0.05
+    least_confidence: float = 0.02
+    least_best: float = 0.1
     boundaries: bool = True
 
     may_be_zero = ("rounds", "least_confidence", "least_best")

@@ -35,6 +35,11 @@ class Evidence(NamedTuple):
         count = self.probabilities.shape[-1]
         return torch.arange(count, dtype=self.origins.dtype, device=self.origins.device) - (count - 1) / 2
 
+    @property
+    def farthest(self) -> float:
+        """The last offset, in mm."""
+        return (self.probabilities.shape[-1] - 1) / 2 * self.step
+
     def support(self, width: float, moves: Tensor | None = None) -> Tensor:
         """``(..., N)`` Σ_t p_t exp(-(t - move)² / 2w²), with the width and the moves along the normals in samples."""
         distances = self.offsets if moves is None else self.offsets - moves[..., None]

@@ -22,6 +22,7 @@ class RegionConfig(Settings):
         surest: The log odds are cut to this size.
         cell: The resolution at which the network is asked, in a structure's radii; never finer than its own.
         points: The most points at which it is asked for one structure, after a first look at the whole anatomy.
+        settled: It is not asked again where that look gave log odds beyond this.
         first_points: Those of that first look, times the root of the number of structures.
         guidance: The power of the arrangement's prior on the network's odds. It tells apart structures that look alike.
         guidance_width: How far that prior reaches beyond a structure's expected place, in its radii.
@@ -38,6 +39,7 @@ class RegionConfig(Settings):
     surest: float = 4.0
     cell: float = 0.07
     points: int = 14_000
+    settled: float = 6.0
     first_points: int = 20_000
     guidance: float = 0.5
     guidance_width: float = 0.35

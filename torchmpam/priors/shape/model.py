@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from torchmpam.errors import InputError
 from torchmpam.geometry.harmonics import surface_harmonics
 from torchmpam.geometry.precision import full_precision
-from torchmpam.geometry.surface import AnyMesh, Surface, batched_like, single, stacked, stacked_like, unbatched
+from torchmpam.geometry.surface import (
+    AnyMesh,
+    Surface,
+    Topology,
+    batched_like,
+    single,
+    stacked,
+    stacked_like,
+    unbatched,
+)
 from torchmpam.geometry.transforms import TransformKind, fit_transform, scale_of
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.migrations import FORMAT_VERSION, current_atlas
@@ -86,6 +95,7 @@ class ShapeModel(nn.Module):
         )
         self.register_buffer("faces", faces)
         self.register_buffer("harmonics", harmonics)
+        self._topology = Topology(faces)
         self.radius = float(self.reference.radius())
 
     @classmethod
@@ -147,7 +157,9 @@ class ShapeModel(nn.Module):
     @property
     def reference(self) -> Surface:
         """The mean shape."""
-        return Surface(self.mean, self.faces)
+        if self._topology.faces is not self.faces:  # It has moved to another device.
+            self._topology = Topology(self.faces)
+        return Surface(self.mean, self._topology)
 
     @property
     def n_coefficients(self) -> int:
