@@ -7,6 +7,8 @@ data:
   modality: null
   orientation: null
   separate: false
+  unlabelled: null
+  validation: null
 atlas:
   seed: 0
   reference:
@@ -108,6 +110,15 @@ atlas:
       severity: 2.5
       mixing: 0.7
       upset: 0.06
+  unlabelled:
+    rounds: 3
+    scans: 24
+    steps: 0.4
+    rate: 0.7
+    cases: 2
+    least_confidence: 0.02
+    least_best: 0.1
+    boundaries: true
   segmentation:
     localisation:
       any_orientation: true
@@ -140,22 +151,23 @@ atlas:
       deformation: 0.5
       cooling: 0.85
     stages:
-    - {scale: 0, steps: 3, first_width: 3.0, last_width: 1.5, vertices: 300, moves: model, reach: null}
-    - {scale: 1, steps: 3, first_width: 2.5, last_width: 1.2, vertices: 600, moves: model, reach: null}
-    - {scale: 2, steps: 1, first_width: 2.0, last_width: null, vertices: 900, moves: model, reach: null}
-    - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.5, vertices: null, moves: free, reach: null}
-    - {scale: 2, steps: 1, first_width: 1.0, last_width: null, vertices: null, moves: free, reach: 3}
+      - {scale: 0, steps: 3, first_width: 3.0, last_width: 1.5, vertices: 300, moves: model, reach: null}
+      - {scale: 1, steps: 3, first_width: 2.5, last_width: 1.2, vertices: 600, moves: model, reach: null}
+      - {scale: 2, steps: 1, first_width: 2.0, last_width: null, vertices: 900, moves: model, reach: null}
+      - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.5, vertices: null, moves: free, reach: null}
+      - {scale: 2, steps: 1, first_width: 1.0, last_width: null, vertices: null, moves: free, reach: 3}
     region:
       weight: 0.25
       profiles: 1.0
       doubt: 0.003
       surest: 4.0
       cell: 0.07
-      points: 24000
-      first_points: 30000
+      points: 14000
+      settled: 6.0
+      first_points: 20000
       guidance: 0.5
       guidance_width: 0.35
-      lift: 2.0
+      lift: 6.0
       least_volume: 0.9
       most_lift: 2.0
     contact:
@@ -173,7 +185,7 @@ atlas:
       rigidity: 10
       model_points: 1000
     confidence:
-      odds: 4.0
-      weights: [5.0, 1.0, 4.0, 2.0]
-      least_presence: 0.1
+      odds: 4.4
+      weights: [10.0, 1.0, 2.0, 2.0]
+      least_presence: 0.15
 out: atlas.mpam

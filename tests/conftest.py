@@ -1,16 +1,18 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from support import QUICK
 
 from torchmpam import Atlas
 from torchmpam.cli import main
 from torchmpam.runs.jobs import TrainingJob
-from torchmpam.runs.synthetic import synthetic_case, write_synthetic_dataset
+from torchmpam.runs.synthetic import synthetic_anatomy, synthetic_case, write_synthetic_dataset
 from torchmpam.runs.training import train
 from torchmpam.training import DataConfig
 
@@ -30,17 +32,33 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker makes the demo, and a file's tests share their fixtures."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("demo" if "demo" in item.fixturenames else item.path.stem))
+
+
 @pytest.fixture(scope="session")
-def dataset(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dataset")
-    write_synthetic_dataset(folder, training=3, test=2)
+def common(tmp_path_factory, worker_id):
+    """A folder that all workers see."""
+    base = tmp_path_factory.getbasetemp()
+    return base if worker_id == "master" else base.parent
+
+
+@pytest.fixture(scope="session")
+def dataset(common):
+    with FileLock(common / "dataset.lock"):
+        if not (folder := common / "dataset").exists():
+            write_synthetic_dataset(folder, training=3, test=2)
     return folder
 
 
 @pytest.fixture(scope="session")
-def atlas_path(dataset, tmp_path_factory):
-    path = tmp_path_factory.mktemp("atlas") / "organ.mpam"
-    train(TrainingJob(DataConfig(str(dataset)), QUICK, str(path)))
+def atlas_path(dataset, common):
+    with FileLock(common / "atlas.lock"):
+        if not (path := common / "atlas/organ.mpam").exists():
+            train(TrainingJob(DataConfig(str(dataset)), QUICK, str(path)))
     return path
 
 
@@ -92,3 +110,29 @@ def meshes_type(pytorch3d_env, tmp_path_factory):
     from pytorch3d.structures import Meshes
 
     return Meshes
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds one that is not ours."""
+
+    def find(name):
+        path = shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+        return path or pytest.skip(f"needs {name}; see .ci/run")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def anatomy(demo):
+    return Atlas.load(demo / "anatomy.mpam")
+
+
+@pytest.fixture(scope="session")
+def patient():
+    return synthetic_anatomy(11)
+
+
+@pytest.fixture(scope="session")
+def found(anatomy, patient):
+    return anatomy.segment(patient[0])

@@ -1,7 +1,9 @@
 """Shapes, grids and settings that many tests use."""
 
+import csv
 import json
 
+import msgspec
 import torch
 import trimesh
 
@@ -9,14 +11,9 @@ from torchmpam import Surface, Volume
 from torchmpam.cli import main
 from torchmpam.geometry.transforms import homogeneous, rotation_matrix
 from torchmpam.priors import ShapeConfig, ShapeModel
-from torchmpam.registration import ReferenceConfig
-from torchmpam.training import AtlasConfig, TuningConfig
+from torchmpam.runs.demo import SMALL
 
-QUICK = AtlasConfig(
-    reference=ReferenceConfig(vertices=1000, rounds=1),
-    shape=ShapeConfig(smooth_modes=60),
-    tuning=TuningConfig(steps=300, rays=32),
-)
+QUICK = SMALL
 
 
 def ellipsoid(radii=(30.0, 20.0, 40.0), subdivisions=3, dtype=torch.float32):
@@ -82,3 +79,12 @@ def run(*words):
 
 def results(folder):
     return json.loads((folder / "results.json").read_text())
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines(keepends=True)))
+
+
+def config_file(path, config):
+    path.write_bytes(msgspec.yaml.encode({"atlas": config}))
+    return path

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import QUICK, as_trimesh, dice, pose, results, run
+from support import QUICK, as_trimesh, config_file, dice, pose, results, run
 
 from torchmpam import Atlas, InputError, Volume, read_surface, read_volume, write_volume
 from torchmpam.geometry import surface_to_mask
@@ -24,21 +24,6 @@ from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache
 
 COARSE = replace(QUICK, reference=replace(QUICK.reference, vertices=400), clustered_cases=1)
-
-
-@pytest.fixture(scope="module")
-def anatomy(demo):
-    return Atlas.load(demo / "anatomy.mpam")
-
-
-@pytest.fixture(scope="module")
-def patient():
-    return synthetic_anatomy(11)
-
-
-@pytest.fixture(scope="module")
-def found(anatomy, patient):
-    return anatomy.segment(patient[0])
 
 
 @pytest.fixture
@@ -164,7 +149,7 @@ def test_pieces_and_missing_labels_are_learned_and_specks_are_left_out(labelled,
         labels[10:120:6, 20:30:6, 5:60:6] = 9
         return labels
 
-    config = replace(COARSE, reference=QUICK.reference, tuning=TuningConfig(steps=300, rays=24))
+    config = replace(COARSE, reference=QUICK.reference)
     train(TrainingJob(labelled(change, pair=1, neighbour=2, specks=9), config, str(tmp_path / "a.mpam")))
     atlas, (scan, truth) = Atlas.load(tmp_path / "a.mpam"), synthetic_anatomy(11)
     assert "left out, being scattered, tiny or missing: specks" in caplog.text
@@ -200,7 +185,8 @@ def test_a_case_whose_labels_are_swapped_or_shifted_is_named(labelled, caplog, m
 
 
 def test_separate_labels_are_cross_validated_by_structure(labelled, tmp_path):
-    (config := tmp_path / "brief.yaml").write_text("atlas: {tuning: {steps: 2}, reference: {vertices: 300, rounds: 0}}")
+    brief = replace(COARSE, reference=replace(COARSE.reference, rounds=0), tuning=TuningConfig(steps=2))
+    config = config_file(tmp_path / "brief.yaml", brief)
     options = labelled(lambda _, labels: labels).dataset, "--separate", "--label", "twin", 1, "--config", config
     assert run("crossval", *options, "--cases", 2, "--folds", 2, "--true-pose", "--out", tmp_path / "cv") == 0
     summary = csv.DictReader((tmp_path / "cv/summary.csv").read_text(encoding="utf-8").splitlines())

@@ -1,12 +1,14 @@
 import csv
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
-from support import dice, results, run
+from support import dice, results, run, table
 
 from torchmpam import read_surface, read_volume
+from torchmpam.cli import share_the_machine
 from torchmpam.geometry import surface_to_mask
 
 
@@ -18,11 +20,39 @@ def test_help_imports_no_torch():
     assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
+def test_segmenting_imports_nothing_that_only_training_needs(atlas_path, dataset, tmp_path):
+    words = "segment", atlas_path, dataset / "imagesTs/case4_0000.nii.gz", "--out", tmp_path
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "torchmpam", *words], capture_output=True, check=True
+    )
+    imported = {line.split(b"|")[-1].strip().decode() for line in done.stderr.splitlines()}
+    assert not imported & {
+        "pytorch_lightning",
+        "jsonargparse",
+        "gpytoolbox",
+        "matplotlib",
+        "torch._dynamo",
+        "highdicom",
+    }
+
+
+@pytest.mark.parametrize(("given", "threads"), [({"SLURM_CPUS_PER_TASK": "1"}, "1"), ({"OMP_NUM_THREADS": "7"}, "7")])
+def test_threads_follow_the_jobs_limit_and_sleep_when_idle(monkeypatch, given, threads):
+    monkeypatch.delitem(sys.modules, "torch")
+    monkeypatch.setattr(os, "environ", given)
+    share_the_machine()
+    assert (given["OMP_NUM_THREADS"], given["OMP_WAIT_POLICY"]) == (threads, "PASSIVE")
+
+
 def test_the_demo_trains_segments_and_reports(demo):
     assert [record["organs"]["organ"]["dice"] > 0.95 and record["status"] for record in results(demo).values()] == [
         "ok"
     ] * 3
-    assert (demo / "report.html").read_text().count('<path class="reference" d="M') == 9
+    assert [(row["case"], row["structure"], float(row["volume_ml"])) for row in table(demo / "volumes.csv")] == [
+        (case, name, each["volume_ml"])
+        for case, record in results(demo).items()
+        for name, each in record["organs"].items()
+    ]
 
 
 def test_the_demo_does_not_replace_what_is_not_its_own(tmp_path):
@@ -39,6 +69,10 @@ def test_a_bad_scan_does_not_stop_a_batch_and_counts_as_a_failure(atlas_path, da
     assert "case4_0000.nii.gz: cannot be read" in capsys.readouterr().err
     mask, scan = read_volume(out / "case5.nii.gz"), read_volume(scans / "case5_0000.nii.gz")
     assert mask.same_grid(scan)
+    assert [(row["structure"], row["volume_ml"] == "") for row in table(out / "volumes.csv")] == [
+        ("organ", True),
+        ("organ", False),
+    ]
     assert dice(surface_to_mask(read_surface(out / "meshes/case5.ply"), scan), mask) > 0.9999
 
     assert run("evaluate", out, dataset / "labelsTs", "--label", "ORGAN", "--out", tmp_path / "scores.csv") == 0
@@ -54,9 +88,7 @@ def test_outputs_are_replaced_only_on_request_and_inputs_never(atlas_path, datas
     assert run(*command, tmp_path, "--overwrite") == 1
     assert "is an input" in capsys.readouterr().err
     assert [run(*command, tmp_path / "out", *more) for more in ([], [], ["--overwrite"])] == [0, 1, 0]
-    page = (tmp_path / "out/report.html").read_text()
-    assert "&lt;b&gt;&amp;" in page
-    assert "<b>&" not in page
+    assert "<b>&" not in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -86,7 +118,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(words, message, dataset, atl
 def test_inspect_shows_what_was_learned(atlas_path, tmp_path, capsys):
     assert run("inspect", atlas_path, "--out", tmp_path) == 0
     assert "Training scans:             3" in capsys.readouterr().out
-    page = (tmp_path / "atlas.html").read_text()
+    page = (tmp_path / "atlas.html").read_text(encoding="utf-8")
     assert (page.count("Appearance at"), page.count("Shape mode ")) == (3, 2)
 
 
@@ -102,4 +134,4 @@ def test_shards_in_batches_end_with_the_whole_folders_results(atlas_path, datase
         "case2": "ok",
         "case3": "error",
     }
-    assert (out / "report.html").read_text().count('<path class="result" d="M') == 6
+    assert [row["case"] for row in table(out / "volumes.csv")] == ["case1", "case2", "case3"]

@@ -1,9 +1,11 @@
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy import stats
+from support import QUICK, config_file
 
 from torchmpam.cli import main
 from torchmpam.runs import crossval
@@ -24,10 +26,8 @@ def test_shards_add_up_to_a_run_that_holds_cases_out_and_is_not_done_twice(datas
         return fit(job, data, *rest)
 
     monkeypatch.setattr(crossval, "fit", recording_fit)
-    for name, steps in (("raw", 1), ("tuned", 60)):
-        (tmp_path / f"{name}.yaml").write_text(
-            f"atlas: {{tuning: {{steps: {steps}, rays: 32}}, reference: {{vertices: 500}}}}"
-        )
+    for name, steps in (("raw", 1), ("tuned", 100)):
+        config_file(tmp_path / f"{name}.yaml", replace(QUICK, tuning=replace(QUICK.tuning, steps=steps)))
     command = f"crossval {dataset} --cases 2 --folds loo --true-pose --out cv --config raw.yaml tuned.yaml".split()
     assert main([*command, "--shard", "1/2"]) == 0
     assert not (tmp_path / "cv/summary.csv").exists()

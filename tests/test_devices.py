@@ -1,5 +1,6 @@
 """Without a GPU, a stand-in for one shows that no tensor is left on, or made on, the wrong device."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -10,13 +11,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchmpam import Atlas, nn
 from torchmpam.geometry import remesh
+from torchmpam.io.segments import Segment
 from torchmpam.metrics import score
 from torchmpam.progress import silently
-from torchmpam.runs.report import CaseCard
+from torchmpam.runs.slices import write_slices
 from torchmpam.runs.synthetic import synthetic_anatomy
-from torchmpam.segmentation import EvolutionConfig, SegmentationConfig, Stage
-from torchmpam.segmentation.placement import PlacementConfig
-from torchmpam.training import DataConfig, ScanDataModule
+from torchmpam.segmentation import EvolutionConfig, SegmentationConfig, Stage, evolve
+from torchmpam.segmentation.placement import PlacementConfig, place
+from torchmpam.training import DataConfig, ScanDataModule, augmentation
 from torchmpam.training.augmentation import Draws
 from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache
@@ -72,6 +74,10 @@ class PretendGpu(TorchFunctionMode):
 
 @pytest.fixture
 def gpu(monkeypatch):
+    """A real one, if there is one."""
+    if torch.cuda.is_available():
+        yield torch.empty(0, device=CUDA).device
+        return
     generator, parameter = torch.Generator, torch.nn.Parameter.__new__
     monkeypatch.setattr(torch, "Generator", lambda device=None: generator())
     monkeypatch.setattr(
@@ -82,23 +88,25 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "as_subclass", lambda tensor, _: tensor)  # It would drop the mark.
     with PretendGpu():
         yield CUDA
+    augmentation._table.cache_clear()
 
 
 def test_the_stand_in_refuses_mixed_devices(gpu):
-    with pytest.raises(AssertionError, match="mixes devices"):
+    with pytest.raises((AssertionError, RuntimeError), match="device"):
         torch.ones(2, device=gpu) + torch.ones(2)
 
 
-def test_segmenting_and_the_energies_stay_on_the_atlases_device(atlas_path, unseen, result, gpu):
+def test_segmenting_and_the_energies_stay_on_the_atlases_device(atlas_path, unseen, result, gpu, tmp_path):
     atlas, (scan, truth) = Atlas.load(atlas_path).to(gpu), unseen
     found, other = atlas.segment(scan), remesh(result.surface.to(gpu), 500)
     assert found.mask.data.device == found.surface.vertices.device == gpu
     assert dice(found.mask, result.mask) > 0.999
     assert score(found.labels, truth).dice > 0.96
-    assert CaseCard.drawn("case", {}, scan, found, truth).pictures
+    write_slices(tmp_path / "case.js", scan, found, {"organ": Segment("organ", 1)}, truth)
     for start in (truth, other):
         assert dice(atlas.segment(scan, start).mask, truth) > 0.96
-    assert (atlas.shape_prior.energy(other) + atlas.appearance_prior.energy(other, scan)).device == gpu
+    for mesh in (other, result.surface):  # The second is on the CPU.
+        assert (atlas.shape_prior.energy(mesh) + atlas.appearance_prior.energy(mesh, scan)).device == gpu
 
 
 def test_several_structures_stay_on_the_atlases_device(demo, gpu):
@@ -108,19 +116,23 @@ def test_several_structures_stay_on_the_atlases_device(demo, gpu):
     assert dice(found.mask, truth) > 0.95
 
 
+@pytest.fixture(scope="module")
+def built(dataset):
+    config = replace(QUICK, reference=replace(QUICK.reference, vertices=300))
+    return Builder(ScanDataModule(DataConfig(str(dataset), cases=1)), config, Cache(), silently).build()
+
+
 def losses(atlas, cases, draws):
     arguments = 24, QUICK.tuning.augmentation, draws
     boundary = boundary_loss(atlas.appearance_prior, 0, [case.structures[0] for case in cases], *arguments)
     return boundary + context_loss(atlas.context, [case.context for case in cases], *arguments)
 
 
-def test_building_and_tuning_stay_on_the_trainers_device(dataset, tmp_path, gpu):
-    config = replace(QUICK, reference=replace(QUICK.reference, vertices=500))
-    atlas, cases, _ = Builder(
-        ScanDataModule(DataConfig(str(dataset), cases=2)), config, Cache(tmp_path, gpu), silently
-    ).build()
-    assert losses(atlas, cases, Draws(0, gpu)).device == gpu
-    assert {tensor.device for tensor in atlas.state_dict().values()} == {gpu}
+def test_tuning_stays_on_the_trainers_device_and_draws_as_on_any_other(built, gpu):
+    atlas, cases = deepcopy(built[0]), built[1]
+    expected = losses(atlas, cases, Draws(0, CPU))
+    loss = losses(atlas.to(gpu), [case.to(gpu) for case in cases], Draws(0, gpu))
+    assert (loss.device, loss.item()) == (gpu, pytest.approx(expected.item(), rel=0.01))
 
 
 def test_refining_and_the_layers_stay_on_the_device(atlas_path, unseen, result, gpu):
@@ -163,17 +175,20 @@ def test_more_searches_and_generations_wait_no_more_for_the_host(atlas_path, uns
         atlas.config = SegmentationConfig(
             placement=PlacementConfig(steps=steps), evolution=EvolutionConfig(steps), stages=stages
         )
-        segmenter = atlas.segmenter
-        with torch.no_grad(), Waits() as mode:
-            segmenter.advance([segmenter.begin(unseen[0], {})], stages)
+        segmenter, probabilities = atlas.segmenter, unseen[1].with_data(unseen[1].channels.float())
+        with torch.no_grad():
+            begun = segmenter.begin(unseen[0], {0: result.surface})
+            with Waits() as mode:
+                place(atlas.arrangement, probabilities, torch.eye(4)[None], atlas.config.placement)
+                evolve(atlas.shape_prior, torch.eye(4), lambda points, _: points.sum((-1, -2)), atlas.config.evolution)
+                segmenter.advance([begun], stages)
         return mode.count
 
     assert waits(1) == waits(3) > 0
 
 
-def test_a_tuning_step_never_waits_for_the_host(dataset):
-    config = replace(QUICK, reference=replace(QUICK.reference, vertices=300))
-    atlas, cases, _ = Builder(ScanDataModule(DataConfig(str(dataset), cases=1)), config, Cache(), silently).build()
+def test_a_tuning_step_never_waits_for_the_host(built):
+    atlas, cases, _ = built
     for mode in (Waits(), Waits()):  # The first step makes each grid's matrix.
         with mode:
             losses(atlas, cases, Draws(0, CPU))

@@ -209,14 +209,18 @@ def test_a_trainable_layer_takes_steps_under_ddp(atlas_path, patch, result, tmp_
 
 
 @pytest.mark.parametrize("switch", ["legacy", "new"])
-def test_tf32_is_suspended_and_put_back(switch):
+def test_tf32_stays_on_for_others_and_rounds_neither_a_product_nor_its_later_gradient(switch, device):
     matmul = torch.backends.cuda.matmul
     torch.set_float32_matmul_precision("high" if switch == "legacy" else "highest")
     matmul.fp32_precision = "tf32"
     try:
+        first, second = (1000 + torch.randn(2, 256, 256, device=device)).requires_grad_()
         with full_precision():
-            assert not matmul.allow_tf32
-        assert matmul.fp32_precision == "tf32"
+            assert matmul.fp32_precision == "tf32"
+            product = first @ second
+        (gradient,) = torch.autograd.grad(product, first, identity := torch.eye(256, device=device))
+        assert_close(product, (first.double() @ second.double()).float(), rtol=2e-6, atol=0)
+        assert_close(gradient, (identity.double() @ second.double().mT).float())
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -224,3 +228,42 @@ def test_tf32_is_suspended_and_put_back(switch):
 def test_a_volume_of_another_kind_is_refused(atlas):
     with pytest.raises(InputError, match=r"\(B, C, D, H, W\)"):
         ShapePriorLoss(atlas)(Volume(torch.zeros(4, 4, 4), torch.eye(4)).data, torch.eye(4))
+
+
+def test_ambiguous_channels_and_probabilities_are_refused(atlas, patch):
+    loss, logits = ShapePriorLoss(atlas), logits_of(patch[1].data)
+    for given, cause in (
+        (logits.expand(-1, 3, -1, -1, -1), "say which with channel="),
+        (logits.sigmoid(), "probabilities"),
+        (torch.cat([-logits, logits], 1).softmax(1), "probabilities"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            loss(given, patch[1].affine)
+
+
+def test_scaled_ct_is_stated_once_or_refused(atlas, patch, result):
+    scan, mask = patch
+    logits, images = logits_of(mask.data.roll(2, 0)), scan.channels[None]
+    scaled, window = (images + 175) / 425, (-175, 250)
+    expected = ShapePriorLoss(atlas)(logits, mask.affine, images)
+    assert_close(ShapePriorLoss(atlas, hounsfield=window)(logits, mask.affine, scaled), expected, rtol=0.01, atol=0)
+    with pytest.raises(InputError, match="leave it out"):
+        ShapePriorLoss(atlas, hounsfield=window)(logits, mask.affine, images)
+    for call in (
+        lambda: AppearanceLoss(atlas)(result.surface, scaled, scan.affine),
+        lambda: SegmentationLayer(atlas)(scaled, scan.affine),
+    ):
+        with pytest.raises(InputError, match="hounsfield="):
+            call()
+
+
+def test_deep_supervision_shares_the_finest_target(atlas, patch):
+    loss, (scan, mask) = (
+        ShapePriorLoss(atlas),
+        (each.crop((0, 0, 0), [n // 2 * 2 for n in each.shape]) for each in patch),
+    )
+    finest = logits_of(mask.data)
+    coarse = torch.full_like(finest[..., ::2, ::2, ::2], -4.0, requires_grad=True)
+    (gradient,) = torch.autograd.grad(loss([finest, coarse], mask.affine, scan.channels[None]), coarse)
+    assert torch.equal(gradient[0, 0] < 0, mask.data[1::2, 1::2, 1::2])
+    assert_close(loss(torch.stack([finest, finest], 1), mask.affine), loss(finest, mask.affine))

@@ -69,7 +69,7 @@ def test_a_cases_files_change_together_and_the_summaries_cover_the_folder(again,
     assert again("--overwrite", "--mesh-format", "stl") == 0
     assert sorted(path.name for path in out.glob("meshes/*")) == ["case4.stl", "case5.ply"]
     assert list(results(out)) == ["case4", "case5"]
-    assert "case5" in (out / "report.html").read_text()
+    assert "case5" in (out / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_failed_write_leaves_the_earlier_case_whole(again, out, dataset, monkeypatch):

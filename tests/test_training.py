@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from pytorch_lightning import Callback, Trainer
-from support import QUICK, dice, run
+from support import QUICK, config_file, dice, run
 from torch.testing import assert_close
 
 from torchmpam import Atlas, InputError, Volume, read_volume, write_volume
@@ -23,7 +23,7 @@ from torchmpam.progress import silently
 from torchmpam.runs.jobs import TrainingJob, parse_job
 from torchmpam.runs.synthetic import synthetic_case
 from torchmpam.runs.training import train
-from torchmpam.training import AtlasConfig, AtlasModule, DataConfig, ScanDataModule, TuningConfig
+from torchmpam.training import AtlasConfig, AtlasModule, DataConfig, ScanDataModule, TuningConfig, UnlabelledConfig
 from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache
 
@@ -97,20 +97,26 @@ def test_a_decathlon_data_set_of_4d_images_trains_and_segments(tmp_path):
         write_volume(mask, tmp_path / f"labels{part}/a.nii")
     training = [{"image": "./imagesTr/a.nii", "label": "./labelsTr/a.nii"}]
     (tmp_path / "dataset.json").write_text(json.dumps({"modality": {"0": "T2", "1": "ADC"}, "training": training}))
-    assert train(TrainingJob(DataConfig(str(tmp_path)), BRIEF, str(tmp_path / "a.mpam"))).channels == 2
+    config = replace(QUICK, tuning=replace(QUICK.tuning, steps=100))
+    assert train(TrainingJob(DataConfig(str(tmp_path)), config, str(tmp_path / "a.mpam"))).channels == 2
     options = "--start", tmp_path / "labelsTs", "--out", tmp_path / "out"
     assert run("segment", tmp_path / "a.mpam", tmp_path / "imagesTs", *options) == 0
     assert dice(read_volume(tmp_path / "out/a.nii.gz"), mask) > 0.9
 
 
 def test_two_processes_share_an_uneven_number_of_cases(dataset, unseen, result, tmp_path):
-    (tmp_path / "quick.yaml").write_text(yaml.safe_dump({"atlas": msgspec.json.decode(msgspec.json.encode(QUICK))}))
+    config_file(
+        tmp_path / "quick.yaml",
+        replace(QUICK, tuning=replace(QUICK.tuning, steps=200), unlabelled=UnlabelledConfig(rounds=1, steps=0.1)),
+    )
     options = ["--config=quick.yaml", f"--data.dataset={dataset}", "--trainer.accelerator=cpu", "--trainer.devices=2"]
+    options += [f"--data.unlabelled={dataset / 'imagesTs'}"]
     subprocess.run(
         [sys.executable, ROOT / "train.py", *options, "--trainer.strategy=ddp"], cwd=tmp_path, check=True, timeout=400
     )
-    found = Atlas.load(tmp_path / "atlas.mpam").segment(unseen[0])
-    assert dice(found.mask, unseen[1]) > dice(result.mask, unseen[1]) - 0.01
+    atlas = Atlas.load(tmp_path / "atlas.mpam")
+    assert atlas.summary.unlabelled == 2
+    assert dice(atlas.segment(unseen[0]).mask, unseen[1]) > dice(result.mask, unseen[1]) - 0.01
 
 
 def test_every_bad_case_is_reported_at_once_and_nothing_is_left(dataset, tmp_path):
@@ -191,7 +197,7 @@ def test_an_atlas_is_trained_on_a_networks_features_and_passes_gradients_back_to
     def features(scan):
         return Volume(network(scan.channels.clamp(-200, 300) / 100), scan.affine * torch.tensor([2, 2, 2, 1]))
 
-    module = AtlasModule(replace(QUICK, tuning=TuningConfig(steps=150, rays=24)))
+    module = AtlasModule(replace(QUICK, tuning=replace(QUICK.tuning, steps=150)))
     trainer = Trainer(max_epochs=-1, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
     trainer.fit(module, ScanDataModule(DataConfig(str(dataset), cases=2), features=features))
     scan, truth = unseen

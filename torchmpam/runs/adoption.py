@@ -14,6 +14,7 @@ from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.io import read_surface, read_volume, surfaces
 from torchmpam.io.files import digest
 from torchmpam.runs.folder import Entry
+from torchmpam.runs.report import SLICES
 
 _EDITED = "edited"
 _MESH_DELAY = 60.0  # The most seconds from a mask to its mesh.
@@ -59,7 +60,7 @@ def segmented_case(name: str, root: Path, case: str, record: Mapping[str, Any]) 
         timely = no_newer_than([results], candidates)
         meshes += filled + [mesh for mesh in timely if 0 <= mesh.stat().st_mtime - path.stat().st_mtime < _MESH_DELAY]
         fills_all &= bool(filled) or not part["volume_ml"]
-    entry = adopted(name, root, [path, *meshes])
+    entry = adopted(name, root, [path, *meshes, root / SLICES / f"{case}.js"])
     if not (has_volumes and (fills_all or no_newer_than([results], [path]))):
         entry.files[path.name] = _EDITED
     return entry

@@ -1,18 +1,33 @@
 """The whole job on synthetic scans."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from torchmpam.errors import InputError
 from torchmpam.io.files import write_text
+from torchmpam.priors import AppearanceConfig, ContextConfig, ShapeConfig
+from torchmpam.priors.appearance.region import RegionConfig
 from torchmpam.progress import ForEach, silently
-from torchmpam.registration import ReferenceConfig
+from torchmpam.registration import CurrentsConfig, ReferenceConfig
 from torchmpam.runs.evaluation import Row, evaluate, pair_cases
 from torchmpam.runs.inputs import SegmentingJob
 from torchmpam.runs.jobs import TrainingJob
 from torchmpam.runs.segmenting import segment_scans
 from torchmpam.runs.synthetic import write_synthetic_dataset
 from torchmpam.runs.training import train
+from torchmpam.segmentation import SegmentationConfig
 from torchmpam.training import AtlasConfig, DataConfig, TuningConfig
+
+SMALL = AtlasConfig(
+    reference=ReferenceConfig(vertices=1000, rounds=1, currents=CurrentsConfig(widths=(0.6, 0.3, 0.15), iterations=12)),
+    shape=ShapeConfig(smooth_modes=60),
+    clustered_cases=2,
+    appearance=AppearanceConfig(modes=16, rank=3),
+    context=ContextConfig(cell=0.06, levels=5, probes=32, hidden=128),
+    tuning=TuningConfig(steps=300, cases=3, rays=40, points=160),
+    segmentation=SegmentationConfig(region=RegionConfig(points=9000, first_points=9000)),
+)
+"""Enough for the synthetic anatomy, in a fraction of the time."""
 
 _MARKER = ".torchmpam-demo"
 _NAMES = (
@@ -39,7 +54,7 @@ def run_demo(out: Path, for_each: ForEach = silently) -> list[Row]:
     write_text(out / _MARKER, "")
     for data, atlas, steps in (("data", "organ.mpam", 300), ("anatomy", "anatomy.mpam", 600)):
         write_synthetic_dataset(out / data, training=5, test=3, whole=data == "anatomy")
-        config = AtlasConfig(reference=ReferenceConfig(vertices=1500, rounds=1), tuning=TuningConfig(steps, rays=48))
+        config = replace(SMALL, tuning=replace(SMALL.tuning, steps=steps))
         train(TrainingJob(DataConfig(str(out / data)), config, str(out / atlas), overwrite=True), for_each)
     scans, references = out / "anatomy/imagesTs", out / "anatomy/labelsTs"
     segment_scans(SegmentingJob(out / "anatomy.mpam", [scans], out, references=references, overwrite=True), for_each)

@@ -41,7 +41,7 @@ class CritiqueConfig(Settings):
         agreement: The Dice with its prediction that a fit needs to count as that structure.
         speck: A piece with less than this share of its structure's usual volume is a speck. Without such a fit it goes,
             unless the patch's edge cuts it.
-        reach: It also goes if it is this far from the fit, in that one's root mean square radii; and any piece at twice.
+        reach: It also goes if it is this far from the fit, in its root mean square radii; and any piece at twice that.
         seen: A fit overrules even a sure prediction if it has this share of the training labels' support,
         refuted: and the prediction's outline less than this share of the fit's.
     """
