@@ -1,7 +1,7 @@
 VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
 BIN := .venv/bin
-INSTALL := -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt --editable
 RECIPE := pyproject.toml constraints.txt
 
 .PHONY: demo test test-main test-monai lint python
@@ -11,7 +11,7 @@ demo: .venv/installed
 test: test-main test-monai
 
 test-main: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 test-monai: .monai/installed
 	.monai/bin/pytest -m monai -p no:cacheprovider

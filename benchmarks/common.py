@@ -1,4 +1,4 @@
-"""What the benchmarks share: where the data are, the organs, and how a command is timed."""
+"""What the benchmarks share: where the data are, the tasks, and how a command is timed."""
 
 import json
 import os
@@ -17,14 +17,24 @@ BYTES_A_UNIT = 1 if sys.platform == "darwin" else 1024  # Of ru_maxrss.
 
 class Task(NamedTuple):
     folder: Path
-    labels: list[str]
+    labels: tuple[str, ...] = ()
+    """Their union is the one structure. With none, each label is one."""
+
+    @property
+    def options(self) -> list[str]:
+        return ["--label", *self.labels] if self.labels else []
 
 
 TASKS = {
-    "liver": Task(SHARED / "data/abdomen-ct", ["1"]),
-    "left-kidney": Task(SHARED / "data/abdomen-ct", ["2"]),
-    "right-kidney": Task(SHARED / "data/abdomen-ct", ["3"]),
-    "hippocampus": Task(SHARED / "data/hippocampus-mr", ["1", "2"]),
+    "abdomen": Task(SHARED / "data/abdomen-ct"),
+    "heart": Task(SHARED / "data/heart-mr"),
+    "brain": Task(SHARED / "data/brain-mr"),
+    "spine": Task(SHARED / "data/spine-mr"),
+    "liver": Task(SHARED / "data/abdomen-ct", ("1",)),
+    "left-kidney": Task(SHARED / "data/abdomen-ct", ("2",)),
+    "right-kidney": Task(SHARED / "data/abdomen-ct", ("3",)),
+    "spleen": Task(SHARED / "data/abdomen-ct", ("4",)),
+    "hippocampus": Task(SHARED / "data/hippocampus-mr", ("1", "2")),
 }
 
 
@@ -47,7 +57,7 @@ def timed(*words: object) -> Cost:
 
 def independent_scores(predictions: Path, task: Task) -> dict[str, Any]:
     """On the test scans."""
-    words = [SHARED / "tools/score.py", predictions, task.folder / "labelsTs", "--json", "--label", *task.labels]
+    words = [SHARED / "tools/score.py", predictions, task.folder / "labelsTs", "--json", *(task.options or ["--each"])]
     return json.loads(subprocess.check_output([sys.executable, *words]))
 
 

@@ -19,7 +19,6 @@ import torch
 import yaml
 from common import OUT, TASKS, print_table, timed
 from matplotlib.figure import Figure
-from torchmpam.training.appearance import cluster_case
 
 from torchmpam import Atlas, read_volume
 from torchmpam.clustering import spectral_embedding
@@ -27,6 +26,7 @@ from torchmpam.geometry import mask_to_surface, remesh, sample_profiles
 from torchmpam.io import Organ, read_mask
 from torchmpam.metrics import Scores, score
 from torchmpam.priors import Normalisation, Scan
+from torchmpam.priors.appearance.examples import cluster_case
 from torchmpam.progress import with_progress
 from torchmpam.runs.jobs import TrainingJob, parse_job
 from torchmpam.runs.training import fit

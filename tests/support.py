@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import msgspec
 import torch
@@ -14,6 +15,7 @@ from torchmpam.priors import ShapeConfig, ShapeModel
 from torchmpam.runs.demo import SMALL
 
 QUICK = SMALL
+STORED_ATLAS = Path(__file__).parent / "stored/format-2.safetensors"
 
 
 def ellipsoid(radii=(30.0, 20.0, 40.0), subdivisions=3, dtype=torch.float32):

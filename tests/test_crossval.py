@@ -27,7 +27,7 @@ def test_shards_add_up_to_a_run_that_holds_cases_out_and_is_not_done_twice(datas
 
     monkeypatch.setattr(crossval, "fit", recording_fit)
     for name, steps in (("raw", 1), ("tuned", 100)):
-        config_file(tmp_path / f"{name}.yaml", replace(QUICK, tuning=replace(QUICK.tuning, steps=steps)))
+        config_file(tmp_path / f"{name}.yaml", replace(QUICK, tuning=replace(QUICK.tuning, steps=steps, cases=2)))
     command = f"crossval {dataset} --cases 2 --folds loo --true-pose --out cv --config raw.yaml tuned.yaml".split()
     assert main([*command, "--shard", "1/2"]) == 0
     assert not (tmp_path / "cv/summary.csv").exists()

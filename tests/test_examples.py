@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import STORED_ATLAS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -20,8 +21,8 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 @pytest.mark.monai
-def test_the_unet_trains_with_the_prior(run, atlas_path, dataset):
-    (loss,) = run("unet_with_prior.py", atlas_path, dataset, "--steps", 6)
+def test_the_unet_trains_with_the_prior(run, dataset):
+    (loss,) = run("unet_with_prior.py", STORED_ATLAS, dataset, dataset / "imagesTs", "--steps", 6)
     assert 0 < loss < 4
 
 

@@ -60,7 +60,7 @@ def test_ignored_voxels_are_neither_organ_nor_background(files):
     folder = files / "ignore-label"
     assert [row.scores.dice for row in evaluate(pair_cases(folder / "predictions", folder / "labelsTr"))] == [1, 1]
     data = ScanDataModule(DataConfig(str(folder)))
-    assert dice(data.read_whole(data.cases[0])[1].classes, read_volume(files / "labels.nii.gz")) > 0.93
+    assert dice(data.read_drawn(data.cases[0])[1].classes, read_volume(files / "labels.nii.gz")) > 0.93
 
 
 def test_an_empty_reference_gets_a_row(files):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import dice, ellipsoid, oblique_grid, reordered
+from support import STORED_ATLAS, dice, ellipsoid, oblique_grid, reordered
 from torch.autograd import gradcheck
 from torch.testing import assert_close
 
@@ -78,14 +78,15 @@ def test_the_loss_is_the_same_for_any_channels_and_axes(atlas, patch):
 
 
 @pytest.mark.monai
-def test_a_meta_tensor_brings_its_affine_in_either_space(atlas, patch):
+def test_a_meta_tensor_brings_its_affine_in_either_space(unseen):
     from monai.data import MetaTensor
 
-    loss, mask = ShapePriorLoss(atlas), patch[1]
+    loss, mask = ShapePriorLoss(Atlas.load(STORED_ATLAS)), unseen[1]
     logits, lps = logits_of(mask.data), torch.tensor([-1.0, -1, 1, 1]).double().diag() @ mask.affine
     expected = loss(logits, mask.affine)
     assert_close(loss(MetaTensor(logits, affine=mask.affine[None])), expected)
     assert_close(loss(MetaTensor(logits, affine=lps[None], meta={"space": ["LPS"]})), expected)
+    assert_close(loss(MetaTensor(logits, affine=mask.affine[None]).flip(2, 4)), expected, rtol=0.02, atol=0)
 
 
 def test_the_prior_loss_passes_gradcheck(atlas, patch):

@@ -1,17 +1,15 @@
 from statistics import fmean
 
-from support import dice
+from support import QUICK, dice
 
 from torchmpam import read_volume
 from torchmpam.runs.jobs import TrainingJob
 from torchmpam.runs.training import train
-from torchmpam.training import AtlasConfig, DataConfig, ScanDataModule, TuningConfig
+from torchmpam.training import DataConfig, ScanDataModule
 
 
 def test_five_hippocampi_teach_an_atlas_ten_others(shared, tmp_path):
     data = DataConfig(str(shared / "data/hippocampus-mr"), labels=(1, 2), cases=5)
-    atlas = train(
-        TrainingJob(data, AtlasConfig(tuning=TuningConfig(steps=250, rays=48, points=128)), str(tmp_path / "a.mpam"))
-    )
+    atlas = train(TrainingJob(data, QUICK, str(tmp_path / "a.mpam")))
     others = ScanDataModule(DataConfig(data.dataset)).cases[20:30]
     assert fmean(dice(atlas.segment(read_volume(case.images)).mask, read_volume(case.label)) for case in others) > 0.88

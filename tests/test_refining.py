@@ -41,12 +41,12 @@ def test_a_perfect_prediction_stays_and_a_shifted_one_is_overruled(atlas, unseen
     )
 
 
-@pytest.mark.parametrize(("theirs", "is_overruled"), [(0.4, True), (1.0, False)])
+@pytest.mark.parametrize(("theirs", "is_overruled"), [(0.05, True), (1.0, False)])
 def test_a_fit_of_an_odd_shape_overrules_only_a_prediction_that_is_as_odd(
     atlas, unseen, monkeypatch, theirs, is_overruled
 ):
-    monkeypatch.setattr("torchmpam.segmentation.verdict.plausibility", lambda *_: torch.tensor(0.4))
-    monkeypatch.setattr("torchmpam.segmentation.refinement.plausibility", lambda *_: torch.tensor(theirs))
+    monkeypatch.setattr("torchmpam.segmentation.verdict.plausibility", lambda *_: torch.tensor(0.05))
+    monkeypatch.setattr("torchmpam.segmentation.refinement.shape_sign", lambda *_: torch.tensor(theirs))
     scan, truth = unseen
     shifted = truth.with_data(truth.data.roll(3, 1))
     refined = atlas.refine(scan, shifted).mask

@@ -98,7 +98,7 @@ def test_other_programs_read_the_same(written, tmp_path, program):
         [program("plastimatch"), "convert", *words, "--prefix-format", "nii"], check=True, capture_output=True
     )
     for number, segment in enumerate(SEGMENTS[:2], 1):
-        for path in (tmp_path / f"{number}.nii.gz", tmp_path / f"contours/{segment.name.replace(' ', '_')}.nii"):
+        for path in (tmp_path / f"{number}.nii.gz", tmp_path / f"contours/{segment.name}.nii"):
             assert dice(resample_mask(read_volume(path), labels), labels.data == segment.value) >= 0.97, path
 
 

@@ -77,7 +77,7 @@ def test_one_mr_scan_of_two_sequences_is_enough_under_a_plain_trainer(tmp_path):
         write_volume(image.with_data(image.data[channel]), tmp_path / f"t{channel}.nii")
     write_volume(mask, tmp_path / "mask.nii")
     (tmp_path / "pairs.csv").write_text("image 1,image 2,label\nt0.nii,t1.nii,mask.nii\n")
-    module = AtlasModule(QUICK)
+    module = AtlasModule(replace(QUICK, tuning=replace(QUICK.tuning, cases=2)))
     trainer = Trainer(max_epochs=-1, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
     trainer.fit(module, ScanDataModule(DataConfig(str(tmp_path / "pairs.csv"))))
     image, mask = sequences(11, 300.0)
@@ -107,7 +107,9 @@ def test_a_decathlon_data_set_of_4d_images_trains_and_segments(tmp_path):
 def test_two_processes_share_an_uneven_number_of_cases(dataset, unseen, result, tmp_path):
     config_file(
         tmp_path / "quick.yaml",
-        replace(QUICK, tuning=replace(QUICK.tuning, steps=200), unlabelled=UnlabelledConfig(rounds=1, steps=0.1)),
+        replace(
+            QUICK, tuning=replace(QUICK.tuning, steps=200, cases=2), unlabelled=UnlabelledConfig(rounds=1, steps=0.1)
+        ),
     )
     options = ["--config=quick.yaml", f"--data.dataset={dataset}", "--trainer.accelerator=cpu", "--trainer.devices=2"]
     options += [f"--data.unlabelled={dataset / 'imagesTs'}"]

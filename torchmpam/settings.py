@@ -1,10 +1,15 @@
 """What the config dataclasses have in common."""
 
-import math
+import sys
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import Annotated, ClassVar
+
+import msgspec
 
 from torchmpam.errors import InputError
+
+_POSITIVE = list[Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]]
+_ZERO_OR_MORE = list[Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]]
 
 
 @dataclass(frozen=True)
@@ -15,12 +20,15 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
-            numbers = value if isinstance(value, tuple | list) else [value]
-            zero_is_fine = field.name in self.may_be_zero
-            for number in numbers:
-                if type(number) in (int, float) and not (0 < number < math.inf or (zero_is_fine and number == 0)):
-                    wanted = "zero or more" if zero_is_fine else "positive"
-                    raise InputError(f"{type(self).__name__}.{field.name} must be {wanted}, got {value}")
-            if not numbers and not zero_is_fine:
-                raise InputError(f"{type(self).__name__}.{field.name} must not be empty")
+            value, name = getattr(self, field.name), f"{type(self).__name__}.{field.name}"
+            items, zero_is_fine = value if isinstance(value, tuple | list) else [value], field.name in self.may_be_zero
+            if not items and not zero_is_fine:
+                raise InputError(f"{name} must not be empty")
+            try:
+                msgspec.convert(
+                    [each for each in items if type(each) in (int, float)], _ZERO_OR_MORE if zero_is_fine else _POSITIVE
+                )
+            except msgspec.ValidationError:
+                raise InputError(
+                    f"{name} must be {'zero or more' if zero_is_fine else 'positive'}, got {value}"
+                ) from None

@@ -10,7 +10,7 @@ from torchmpam.errors import InputError
 Graph = Literal["nearest", "epsilon", "full"]
 
 _ROWS = 2048  # Profiles that are extended from the landmarks at a time.
-_KRYLOV_DEPTH = 7
+_LANCZOS_FROM = 20  # Rows for each eigenvector that is wanted.
 
 
 class Embedding(NamedTuple):
@@ -113,17 +113,13 @@ def _places(pairs: Tensor, rows: Tensor, columns: Tensor, size: int) -> tuple[Te
 
 
 def _top_eigenpairs(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Of a symmetric matrix, largest first, by Rayleigh-Ritz on a block Krylov space."""
-    width, basis = count + 8, None
-    if len(matrix) > 2 * width * _KRYLOV_DEPTH:
-        block = torch.randn(len(matrix), width, generator=torch.Generator().manual_seed(0)).to(matrix)
-        basis = block = torch.linalg.qr(matrix @ block).Q
-        for _ in range(_KRYLOV_DEPTH - 1):
-            block = matrix @ block
-            for _ in range(2):  # One pass leaves rounding errors that grow with each block.
-                block = torch.linalg.qr(block - basis @ (basis.mT @ block)).Q
-            basis = torch.cat([basis, block], 1)
-        matrix = basis.mT @ matrix @ basis
-    values, vectors = torch.linalg.eigh(matrix)
-    values, vectors = values.flip(0)[:count], vectors.flip(1)[:, :count]
-    return values, vectors if basis is None else basis @ vectors
+    """Of a symmetric matrix, largest first. On a large one, Lanczos's method is faster than finding all."""
+    from scipy.sparse.linalg import eigsh
+
+    if len(matrix) > _LANCZOS_FROM * count:
+        values, vectors = (
+            torch.from_numpy(each) for each in eigsh(matrix.numpy(force=True), count, which="LA", tol=1e-5, rng=0)
+        )
+    else:
+        values, vectors = torch.linalg.eigh(matrix)
+    return values.flip(0)[:count].to(matrix), vectors.flip(1)[:, :count].to(matrix)

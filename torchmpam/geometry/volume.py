@@ -111,13 +111,13 @@ class Volume:
         # On a CPU, grid_sample gives each item of a batch to one thread, so deal the points into a batch.
         parts = 1 if voxels.requires_grad or not voxels.is_cpu else math.gcd(len(grid), 2 * torch.get_num_threads())
         batch = voxels.expand(parts, *voxels.shape)
-        values = F.grid_sample(batch, grid.view(parts, 1, 1, -1, 3), mode, padding, align_corners=False)
+        values = _interpolated(batch, grid.view(parts, 1, 1, -1, 3), mode, padding)
         return values.movedim(1, -1).reshape(points.shape[:-1] + self.data.shape[:-3])
 
     def sample_each(self, points: Tensor) -> Tensor:
         """``(C, ...)`` each channel, interpolated at its own of ``(C, ..., 3)`` world points."""
         grid = transform_points(self._world_to_grid.to(points.dtype), points.reshape(len(points), 1, 1, -1, 3))
-        values = F.grid_sample(self.channels[:, None].to(points.dtype), grid, "bilinear", "border", align_corners=False)
+        values = _interpolated(self.channels[:, None].to(points.dtype), grid, "bilinear", "border")
         return values.view(points.shape[:-1])
 
     def in_memory_order(self) -> Volume:
@@ -191,6 +191,13 @@ def stacked_levels(pyramids: Sequence[Sequence[Volume]]) -> list[VolumeBatch]:
 def label_type(highest: int) -> torch.dtype:
     """That of a label map with values up to ``highest``."""
     return torch.uint8 if highest < 256 else torch.int32
+
+
+def _interpolated(voxels: Tensor, grid: Tensor, mode: str, padding: str) -> Tensor:
+    """``grid_sample``. Its backward pass has no deterministic GPU kernel, so where one is demanded the CPU's serves."""
+    if voxels.is_cuda and torch.are_deterministic_algorithms_enabled() and (voxels.requires_grad or grid.requires_grad):
+        return _interpolated(voxels.cpu(), grid.cpu(), mode, padding).to(voxels.device)
+    return F.grid_sample(voxels, grid, mode, padding, align_corners=False)
 
 
 def _box_corners(low: Tensor, high: Tensor) -> Tensor:

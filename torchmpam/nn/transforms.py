@@ -21,8 +21,8 @@ from torchmpam.segmentation.fitting import Stage, run_stages
 from torchmpam.segmentation.predictions import outline_near, overlay
 
 _STAGES = (Stage(0, 3, 3.0, 1.5, vertices=200), Stage(1, 1, 1.5, vertices=300))
-_LANDMARKS = 200  # Of each structure.
-_WIDTHS = (1.0, 0.5)  # Of the warp's kernels, in the median structure's radii.
+_LANDMARKS = 80  # Of each structure.
+_WIDTHS = (0.8, 0.5, 0.5)  # Of the warp's kernels, in the median structure's radii.
 _REMEMBERED = 1000
 
 
@@ -61,14 +61,19 @@ class RandAtlasWarpd:
         if torch.rand(()) >= self.prob or not labels.data.any():
             return result
         own, upright = self._fitted(labels)
-        grid, drawn = Volume(labels.data[0], upright), self._drawn()
-        sources = _warp(
-            grid, transform_points(fit_transform(drawn, own), drawn), own, float(self.atlas.arrangement.sizes.median())
+        grid, drawn, radius = (
+            Volume(labels.data[0], upright),
+            self._drawn(),
+            float(self.atlas.arrangement.sizes.median()),
         )
+        drawn = transform_points(fit_transform(drawn, own), drawn)
+        reach = torch.cat([drawn, own]), 3 * _WIDTHS[0] * radius
+        sources = _warp(grid.around(*reach), drawn, own, radius)
         for key, mode in ((image, "bilinear"), (label, "nearest")):
-            given = data[key]
-            warped = grid.with_data(given.as_subclass(Tensor).cpu()).sample(sources, mode).movedim(-1, 0)
-            result[key] = given.clone().copy_(warped if given.is_floating_point() else warped.round())
+            given, result[key] = data[key].as_subclass(Tensor), data[key].clone()
+            warped = grid.with_data(given.cpu()).sample(sources, mode).movedim(-1, 0)
+            box = grid.with_data(result[key].as_subclass(Tensor)).around(*reach)
+            box.data.copy_(warped if given.is_floating_point() else warped.round())
         return result
 
     def _fitted(self, labels: Volume) -> tuple[Tensor, Tensor]:
@@ -107,16 +112,16 @@ def _warp(grid: Volume, targets: Tensor, sources: Tensor, radius: float) -> Tens
 
     Neighbours that would move through each other move as their mean does, so nothing tears or folds.
     """
-    nodes = (torch.tensor(grid.shape) * grid.spacing / (radius * _WIDTHS[-1] / 2)).ceil().clamp(2, 32).long().tolist()
+    nodes = (torch.tensor(grid.shape) * grid.spacing / (radius * _WIDTHS[-1])).ceil().clamp(2, 20).long().tolist()
     lattice = transform_points(
         grid.affine.float(),
         torch.cartesian_prod(*map(torch.linspace, (0, 0, 0), [n - 1 for n in grid.shape], nodes, strict=True)),
     )
     points = torch.cat([targets, lattice])
-    for width in (each * radius for each in _WIDTHS for _ in range(2)):
+    for width in (each * radius for each in _WIDTHS):
         misses = F.pad(sources - points[: len(targets)], (0, 1), value=1.0)
         sums = kernel_sum(points, points[: len(targets)], misses, width)
-        points = points + 0.7 * sums[:, :3] / (sums[:, 3:] + 0.1 * sums[: len(targets), 3].median())
+        points = points + 0.8 * sums[:, :3] / (sums[:, 3:] + 0.1 * sums[: len(targets), 3].median())
     moves = (points[len(targets) :] - lattice).mT.unflatten(1, nodes)
     return grid.points() + F.interpolate(moves[None], grid.shape, mode="trilinear", align_corners=True)[0].movedim(
         0, -1

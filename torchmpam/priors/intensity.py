@@ -124,7 +124,7 @@ def interior_points(surface: Surface, count: int = 400) -> Tensor:
 
 def values_of(volume: Volume) -> Tensor:
     """``(N,)`` a sample of the first channel's values."""
-    return _probe(volume)[:, 0]
+    return _probe(volume)[:, 0].detach()
 
 
 def _probe(volume: Volume) -> Tensor:

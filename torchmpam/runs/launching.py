@@ -38,7 +38,7 @@ def trainer_for(settings: Mapping[str, Any], folder: Path, show_progress: bool) 
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with ExitStack() as claims, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec|across ranks is zero)")
+        warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec)")
         try:
             trainer = Trainer(**_options(settings, folder, _Claim(folder, claims), show_progress))
             _check(trainer, folder)

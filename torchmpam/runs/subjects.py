@@ -1,6 +1,7 @@
 """A table of subjects, as people save it, read into the variables of a study."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from torchmpam.io.tables import PATIENT, Row, read_table
 from torchmpam.runs.results import CaseNames
 from torchmpam.study import Variable
 
-_MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "?", "-", ".")
+_MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "?", "-")
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
@@ -52,7 +53,7 @@ class Subjects:
 
     def cell(self, case: str, column: int) -> str | None:
         """``None`` if it is missing."""
-        text = " ".join(self.rows[case].cells[column].split())
+        text = " ".join(unicodedata.normalize("NFKC", self.rows[case].cells[column]).split()).rstrip(".")
         return None if text.casefold() in _MISSING else text
 
     def variable(

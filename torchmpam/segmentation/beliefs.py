@@ -32,6 +32,8 @@ class Beliefs:
     """``(S, X, Y, Z)`` on a coarse grid."""
     prior: Volume | None = None
     """What the arrangement adds to those."""
+    is_twin: bool = False
+    """Whether all that was found is the anatomy's mirror image."""
 
     @classmethod
     def around(

@@ -46,7 +46,7 @@ class CritiqueConfig(Settings):
         refuted: and the prediction's outline less than this share of the fit's.
     """
 
-    placement: PlacementConfig = field(default_factory=lambda: PlacementConfig(steps=8, rate=0.5, sizes=()))
+    placement: PlacementConfig = field(default_factory=lambda: PlacementConfig(weight=15, steps=8, rate=0.5, sizes=()))
     stages: tuple[Stage, ...] = (Stage(0, 2, 3.0, 1.5, vertices=120), Stage(2, 1, 2.5, vertices=300))
     beside: float = 0.3
     alone: float = 0.3
@@ -90,9 +90,10 @@ def critique(
     for number, fit in enumerate(fits, 1):
         if fit.agrees or fit.overrules:
             _redraw(target, number, fit, odds, config)
-    anchors = sum(fit.agrees for fit in fits)
+    sizes = {number: sum(map(len, largest)) for number, (largest, _) in pieces.items()}
+    is_placed = 3 * sum(size for number, size in sizes.items() if fits[number - 1].agrees) > sum(sizes.values())
     for number, (largest, dust) in pieces.items():
-        usual, is_placed = 4 / 3 * torch.pi * structures[number - 1].shape_prior.radius ** 3, 3 * anchors >= len(pieces)
+        usual = 4 / 3 * torch.pi * structures[number - 1].shape_prior.radius ** 3
         meanings = [_meant(given, voxels, number, fits, usual, is_placed, config) for voxels in largest]
         for voxels, meant in zip([*largest, dust], [*meanings, 0], strict=True):
             if meant != number:

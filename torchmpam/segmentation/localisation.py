@@ -22,6 +22,7 @@ from torchmpam.settings import Settings
 
 _MOST_POINTS = 625_000  # Enough to search a whole body for an organ of 3 ml.
 _LEAST_POINTS, _VOTERS, _WITNESSES_A_SIDE, _REWEIGHTINGS = 400, 100, 8, 4
+_MIRROR = torch.tensor([-1.0, 1.0, 1.0])
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class LocalisationConfig(Settings):
         turned_share: What the votes for another orientation than the header's count,
         turned_cost: and how many it then loses, of the 10 to 50 that a good pose has. An organ's twin, upside down,
             can look much like it, so the header is overruled only by ample evidence.
+        mirror_lead: An upright place with so many times more votes in a mirror holds that twin. A turned one does
+            unless its own votes, at their share, are more.
         candidates: How many peaks of the votes are looked at closely.
         rivals: At how many of those, at most, the structures are placed.
         rival_share: The share of the best one's votes that another needs for that.
@@ -43,8 +46,9 @@ class LocalisationConfig(Settings):
     """
 
     any_orientation: bool = True
-    turned_share: float = 0.6
+    turned_share: float = 0.72
     turned_cost: float = 2.0
+    mirror_lead: float = 2.0
     candidates: int = 10
     rivals: int = 3
     rival_share: float = 0.3
@@ -63,7 +67,7 @@ def voted_poses(
 
     For each way in which the patient may lie, points all over the scan vote for the anatomy's centre. Around the best
     peaks of those votes, denser points are regressed on the positions that they report.
-    Only poses ``near`` a point of the anatomy count, if one is given.
+    Only poses ``near`` a point of the anatomy count, if one is given. A twin has no votes.
     """
     turns = _orientations(config).to(pyramid.values)
     shares = config.turned_share ** _turnedness(turns)
@@ -81,12 +85,16 @@ def voted_poses(
     poses, supports = _regressed(context, pyramid, homogeneous(turns[ways], centres), radius, config)
     poses[:, :3, :3] /= scale_of(poses)[:, None, None]
     turned = _turnedness(poses[:, :3, :3])
-    poses = _rivals(poses, supports * config.turned_share**turned - config.turned_cost * turned, radius, config)
+    # A place that is as familiar in a mirror holds the anatomy's twin, from the other side of an upright patient.
+    _, mirrored = _regressed(context, pyramid, homogeneous(_MIRROR.to(poses).diag(), poses[:, :3, 3]), radius, config)
+    is_twin = mirrored > supports * torch.where(turned > 0.5, config.turned_share, config.mirror_lead)
+    merits = (supports * config.turned_share**turned - config.turned_cost * turned).masked_fill(is_twin, -1e9)
+    poses = _rivals(poses, merits, radius, config)
     sized = poses[:, None] * poses.new_tensor([[size, size, size, 1] for size in config.sizes])[:, None]
     fitted, supports = _regressed(context, pyramid, sized, radius, config)
     # The mean of each place's poses, which favours the sizes that many points agree on.
     means = ((4 * supports.log()).softmax(1)[..., None, None] * fitted).sum(1)
-    return means, supports.amax(1)
+    return means, supports.amax(1) * ~is_twin.all()
 
 
 def _orientations(config: LocalisationConfig) -> Tensor:
@@ -156,6 +164,8 @@ def _regressed(
     # These small decompositions would each make a GPU wait, so they run on the CPU.
     fitted, positions, points, trust = (each.cpu() for each in (poses, radius * said.position, points, trust))
     sizes = scale_of(fitted)
+    if torch.linalg.det(fitted).max() < 0:  # No turn gives a mirror image, so its positions are mirrored back.
+        fitted, positions = homogeneous(fitted[..., :3, :3] * _MIRROR, fitted[..., :3, 3]), positions * _MIRROR
     for _ in range(_REWEIGHTINGS):
         misses = (transform_points(fitted, positions) - points).norm(dim=-1) / (config.vote_width * radius)
         weights = trust / (1 + misses.square()).square()

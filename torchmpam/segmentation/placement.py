@@ -51,12 +51,17 @@ class Placement(NamedTuple):
 
 
 def place(
-    arrangement: Arrangement, probabilities: Volume, poses: Tensor, config: PlacementConfig, costs: Tensor | float = 0.0
+    arrangement: Arrangement,
+    probabilities: Volume,
+    poses: Tensor,
+    config: PlacementConfig,
+    costs: Tensor | float = 0.0,
+    hidden: Tensor | float = 1.0,
 ) -> Placement:
     """From ``(H, 4, 4)`` :func:`hypotheses` of the anatomy's pose, their ``costs``, and each structure's probabilities.
 
     They are minimised as one batch, and the one of least energy wins. That is what counts a row of vertebrae, which no
-    local look tells apart.
+    local look tells apart. ``(B,)`` ``hidden`` is how much of each body may be outside the scan.
     """
     coefficients, mean, square = poses.new_zeros(3, len(poses), arrangement.n_coefficients)
     for done, width in enumerate(config.widths):
@@ -64,12 +69,14 @@ def place(
         for step in range(done * config.steps + 1, (done + 1) * config.steps + 1):
             with torch.enable_grad():
                 variable = coefficients.detach().requires_grad_()
-                (gradient,) = torch.autograd.grad(energy(arrangement, beliefs, variable, poses, config).sum(), variable)
+                (gradient,) = torch.autograd.grad(
+                    energy(arrangement, beliefs, variable, poses, config, hidden).sum(), variable
+                )
             # Adam's step. The first use of torch.optim imports its compiler, which takes as long as a whole scan.
             mean, square = gradient.lerp(mean, _MOMENTUM), gradient.square().lerp(square, _MEMORY)
             rate = config.rate * (1 - (step - 1) / (config.steps * len(config.widths))) / (1 - _MOMENTUM**step)
             coefficients = coefficients - rate * mean / ((square / (1 - _MEMORY**step)).sqrt() + 1e-8)
-    least, best = (energy(arrangement, beliefs, coefficients, poses, config) + costs).min(0, keepdim=True)
+    least, best = (energy(arrangement, beliefs, coefficients, poses, config, hidden) + costs).min(0, keepdim=True)
     return Placement(arrangement(coefficients[best], poses[best])[0], least[0], best[0])
 
 
@@ -79,7 +86,12 @@ def by_body(arrangement: Arrangement, probabilities: Volume, width: float) -> Vo
 
 
 def energy(
-    arrangement: Arrangement, beliefs: Volume, coefficients: Tensor, poses: Tensor, config: PlacementConfig
+    arrangement: Arrangement,
+    beliefs: Volume,
+    coefficients: Tensor,
+    poses: Tensor,
+    config: PlacementConfig,
+    hidden: Tensor | float = 1.0,
 ) -> Tensor:
     """``(H,)`` the prior's energy, plus ``weight`` times 1 - Dice of each body with its channel of the beliefs."""
     points = transform_points(arrangement(coefficients, poses)[:, :, None], arrangement.points)
@@ -87,7 +99,7 @@ def energy(
     believed = (beliefs.sample_each(points.transpose(0, 1)).transpose(0, 1) * seen).mean(-1)
     inside, shell = (believed * arrangement.volumes / arrangement.volumes[:, :1]).unbind(-1)
     unseen = 1 - seen[:, :, 0].mean(-1)
-    overlaps = 2 * (inside + config.unseen * unseen) / (1 + inside + shell + unseen)
+    overlaps = 2 * (inside + config.unseen * hidden * unseen) / (1 + inside + shell + unseen)
     # The anatomy's own place costs nothing.
     prior = coefficients.square().sum(-1) - coefficients[:, 9:12].square().sum(-1)
     return prior / 2 + config.weight * (1 - overlaps).sum(-1)

@@ -16,7 +16,9 @@ from torchmpam.priors.appearance.outline import Outline
 from torchmpam.segmentation.placement import PlacementConfig, by_body, energy, hypotheses, place
 
 _CELLS = 30_000  # Of the coarse grid, at most.
-_TURNED_TRIED, _TURNED_COST = 3, 0.1  # That cost is a share of a lost body's, times the root of those in view.
+_TURNED_TRIED = 3
+# In lost bodies: what a start away from the predicted centres costs, and a turned one, times the root of those in view.
+_SHIFTED_COST, _TURNED_COST = 0.2, 0.45
 
 
 class Overlay(NamedTuple):
@@ -43,15 +45,19 @@ def overlay(
     # A structure that is mostly out of view, or is only a speck, says little of where the rest are.
     fullness = (masses[seen] * shares.voxel_volume / members.sum(1)).clamp_max(1)
     turns = to_world @ _axis_changes().to(like)[: 48 if may_be_turned else 1] @ to_world.inverse()
-    poses = homogeneous(turns, _geometric_median(centres - usual @ turns.mT, fullness.square()))
+    poses = homogeneous(turns, _geometric_median(centres - usual @ turns.mT, fullness.square() * masses[seen].sqrt()))
     starts, cost = poses[0] @ hypotheses(arrangement, config), _TURNED_COST * config.weight * len(seen) ** 0.5
+    hidden = torch.ones_like(masses).index_copy(0, seen, 1 - fullness)[arrangement.owners]
     count, others = len(starts), seen[:0]
     if may_be_turned:
         at_rest = like.new_zeros(len(poses) - 1, arrangement.n_coefficients)
-        energies = energy(arrangement, by_body(arrangement, shares, config.widths[0]), at_rest, poses[1:], config)
+        energies = energy(
+            arrangement, by_body(arrangement, shares, config.widths[0]), at_rest, poses[1:], config, hidden
+        )
         others = 1 + energies.topk(_TURNED_TRIED, largest=False).indices
     starts = torch.cat([starts, poses[others]])
-    maps, _, best = place(arrangement, shares, starts, config, cost * (torch.arange(len(starts)).to(like) >= count))
+    costs = like.new_tensor([0, *[_SHIFTED_COST * config.weight] * (count - 1), *[cost] * len(others)])
+    maps, _, best = place(arrangement, shares, starts, config, costs, hidden)
     back = torch.eye(4).to(like) if best < count else homogeneous(starts[best, :3, :3].inverse(), 0 * centres[0])
     references = [each.shape_prior.reference for each in structures]
     return Overlay(arrangement.surfaces(references, back @ maps), back.to(classes.affine) @ classes.affine)

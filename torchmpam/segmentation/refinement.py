@@ -79,6 +79,8 @@ def refine(segmenter: Segmenter, scan: Volume, classes: Volume, config: Refineme
         own, belief = attempt.surface, torch.zeros_like(attempt.surface.vertices[:, 0])
         if n in traces:
             belief = 1 - max(confidences[n], discredit) * (1 - overalls[n] * locals_[n])
+            belief = (3 * belief.logit()).sigmoid()  # Halfway between two boundaries there is none.
+            belief = belief[own.topology.neighbours].amin(0)  # A leak's flank is on the vertices beside it.
             # Should the last of these be tangled beyond repair, an earlier one serves.
             blends = (own.vertices.lerp(traces[n].vertices, belief[:, None] * k / 8) for k in range(1, 9))
             attempt = attempt._replace(path=[*attempt.path, *map(own.with_vertices, blends)])

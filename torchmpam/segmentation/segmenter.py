@@ -1,7 +1,7 @@
 """The whole search: where the anatomy is, how its structures lie, each surface from coarse to fine, and the verdict."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -127,7 +127,7 @@ class Segmenter:
         said = self.context.survey(beliefs.pyramid, points, beliefs.warp)
         signs = (
             verdict.region_sign(surface, attempt.odds),
-            verdict.place_sign(said, positions, attempt.scan.volume.contains(points)),
+            verdict.place_sign(said, positions, attempt.scan.volume.contains(points)) * (not beliefs.is_twin),
             verdict.boundary_sign(stacked([surface]), self.view(index, [attempt]))[0] / structure.summary.boundary,
             verdict.shape_sign(surface, structure.shape_prior),
         )
@@ -151,7 +151,13 @@ class Segmenter:
             with torch.no_grad():
                 starts = pose @ hypotheses(arrangement, config.placement)
                 maps, energy, _ = place(arrangement, beliefs.probabilities(), starts, config.placement)
-            rivals.append((float(energy - config.placement.votes * len(maps) * own.log()), beliefs, maps))
+            rivals.append(
+                (
+                    float(energy - config.placement.votes * len(maps) * (own + 1e-9).log()),
+                    replace(beliefs, is_twin=not own),
+                    maps,
+                )
+            )
         return min(rivals, key=lambda rival: rival[0])[1:]
 
     def _thickness(self, structure: Structure) -> Thickness:

@@ -167,7 +167,7 @@ class ScanDataModule(LightningDataModule):
 
     def val_dataloader(self) -> range:
         """One step scores all the cases, which the ranks share."""
-        return range(bool(self.validation_cases))
+        return range(1)
 
     def _read(self, sources: Sequence[Source]) -> Volume:
         return read_volume(sources, self.config.orientation, None, len(self.dataset.modalities))

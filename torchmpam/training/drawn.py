@@ -29,7 +29,7 @@ class Drawn(NamedTuple):
         is_drawn = classes.data > 0
         has_background = not (is_drawn | ignored.data).all()
         if len(classes.data[is_drawn].unique()) < structures or not has_background:
-            slices = _whole_slices(ignored.data, has_background)
+            slices = _whole_slices(classes.data, ignored.data, has_background)
             undrawn, ignored = ignored.with_data(ignored.data & ~slices), ignored.with_data(slices)
             if not slices.any():
                 return cls(image, LabelMap(classes), undrawn)
@@ -48,13 +48,11 @@ class Drawn(NamedTuple):
         return Drawn(image, LabelMap(classes, ignored), undrawn)
 
 
-def _whole_slices(ignored: Tensor, has_background: bool) -> Tensor:
-    """With no background drawn at all, the slices beyond the outermost structure are no gaps in the drawing."""
+def _whole_slices(classes: Tensor, ignored: Tensor, has_background: bool) -> Tensor:
+    """With no background drawn at all, those count only along an axis on which a structure is drawn here and there."""
     slices = torch.zeros_like(ignored)
     for across in ((1, 2), (0, 2), (0, 1)):
-        is_blank = ignored.all(across, keepdim=True)
-        if not has_background:
-            before = (~is_blank).flatten().cumsum(0).view_as(is_blank)
-            is_blank &= (before > 0) & (before < before.max())
-        slices |= is_blank
+        starts = ((classes == value).any(across).int().diff() > 0 for value in classes.unique()[1:])
+        if has_background or any(each.sum() > 2 for each in starts):
+            slices |= ignored.all(across, keepdim=True)
     return slices

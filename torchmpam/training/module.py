@@ -107,6 +107,8 @@ class AtlasModule(LightningModule):
         if stage != "fit":
             return
         self._check_data(self.data.fingerprint)
+        if not self.data.validation_cases:
+            self.trainer.limit_val_batches = 0
         self.rounds = self.config.unlabelled.rounds * bool(self.data.unlabelled)
         builder = Builder(self.data, self.config, Cache(self.cache), partial(self._shared, in_threads(self._shown)))
         if self.fingerprints is None:
@@ -153,7 +155,7 @@ class AtlasModule(LightningModule):
         return torch.stack([*losses.values(), *resting]).sum()
 
     def validation_step(self, batch: int, index: int) -> None:
-        if scores := self._validate():
+        if self.data.validation_cases and (scores := self._validate()):
             named = {f"val/dice/{name}": score for name, score in scores.items()}
             self.log_dict({"val/dice": fmean(scores.values())} | named, batch_size=1, sync_dist=True)
 

@@ -33,9 +33,10 @@ def coded(name: str) -> tuple[Any, Any]:
 
 @cache
 def _known() -> dict[str, Any]:
-    from pydicom.sr.codedict import Collection, codes
+    from pydicom.sr.codedict import Collection
+    from pydicom.sr.coding import Code
 
     concepts = (each for group in _GROUPS for each in Collection(f"CID{group}").concepts.items())
     known = {keyword.casefold(): code for keyword, code in concepts if code.scheme_designator == "SCT"}
-    known.setdefault("myocardium", codes.SCT.Myocardium)
+    known.setdefault("myocardium", Code("74281007", "SCT", "Myocardium"))
     return known | {spelling: known[usual] for spelling, usual in _SPELLINGS.items() if usual in known}

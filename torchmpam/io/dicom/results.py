@@ -17,6 +17,7 @@ from torchmpam.io.segments import Segment
 
 _MAKER, _DESCRIPTION, _SERIES_NUMBER = "torchmpam", "Automatic segmentation, for research only", 9000
 _LONGEST_NAME = 64
+_NUDGE = np.array([0.013, 0.005])  # In pixels, so that no cut to a hole passes exactly through one's centre.
 # These must be present, though they may be empty; anonymisers often remove them.
 _REQUIRED = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "ReferringPhysicianName"),
@@ -172,7 +173,7 @@ def _outlines(mask: np.ndarray) -> Iterator[np.ndarray]:
             start, cut = distances.argmin(), nearest[distances.argmin()]
             outline = np.concatenate([outline[: cut + 1], hole[start:], hole[: start + 1], outline[cut:]])
         is_corner = (2 * outline != np.roll(outline, 1, 0) + np.roll(outline, -1, 0)).any(1)
-        yield outline[is_corner] + np.array([columns.start, rows.start]) - 1
+        yield outline[is_corner] + np.array([columns.start, rows.start]) - 1 + _NUDGE
 
 
 def _region(segment: Segment, space: str) -> Any:
