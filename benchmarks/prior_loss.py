@@ -28,6 +28,7 @@ from torchmpam.metrics import score
 GRIDS = {"heart": (2.8, (56, 56, 6)), "hippocampus": (1.0, (32, 48, 32))}  # mm, and a patch's voxels.
 ARMS = {"Alone": "", "Mean teacher": "teacher", "Prior loss": "loss", "Shape augmentation": "warp", "Both": "loss warp"}
 TESTS = 16  # The first so many test scans are scored.
+EVERY = 3  # The prior loss costs several steps, so it is in only one of so many.
 FIELD_MM = 190.0  # The network sees only the middle of a scan.
 WARM_UP, WORST_MM = 0.4, 100.0  # The share of the time without unlabelled scans; the HD95 of an empty result.
 
@@ -57,7 +58,8 @@ class Experiment:
         self.atlas, self.is_flat = Atlas.load(OUT / f"{name}-{count}-0/atlas.mpam"), self.size[2] < 16
         description = json.loads((self.task.folder / "dataset.json").read_text())
         paths = [case["image"] for case in description["training"]]
-        self.tests = list(map(self.read, paths[-10:] if spare else description["test"][:TESTS]))
+        tests = sorted(f"imagesTs/{path.name}" for path in self.task.folder.glob("imagesTs/*.nii*"))
+        self.tests = list(map(self.read, paths[-10:] if spare else tests[:TESTS]))
         cases = [self.prepared(*self.read(path)) for path in paths[: -10 if spare else None]]
         self.labelled, self.unlabelled = cases[: int(count)], [{**each, "label": None} for each in cases[int(count) :]]
 
@@ -99,7 +101,7 @@ class Experiment:
                 *(self.patch(warp(each) if "warp" in aids else each) for each in cases), strict=True
             )
             other, _, affine = self.patch(self.unlabelled[torch.randint(len(self.unlabelled), ())])
-            uses_other = done > WARM_UP and ("loss" in aids or "teacher" in aids)
+            uses_other = done > WARM_UP and ("teacher" in aids or ("loss" in aids and steps % EVERY == 0))
             logits = network(distorted(torch.cat([*images, *[other] * uses_other])))
             loss = supervised(logits[:2], torch.cat(labels))
             if uses_other and "loss" in aids:
@@ -180,7 +182,7 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="+", metavar="TASK:SCANS")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seconds", type=float, default=45)
     parser.add_argument("--spare", action="store_true")
     options = parser.parse_args()
     header = ["Task:scans", "Training", "Dice", "HD95 (mm)", "Steps"]

@@ -1,10 +1,10 @@
 """Time every feature, in Python and by its command, beside its peer where it has one.
 
-    python benchmarks/accuracy.py liver:14 hippocampus:5     # the atlases that the rows use
+    python benchmarks/accuracy.py liver:5 hippocampus:5 abdomen:4  # the atlases that the rows use
     python benchmarks/speed.py [--device cuda] [ROW ...]
 
 Each row runs in a process of its own, whose peak memory is read before the peer starts. The training rows take a
-quarter of an hour, and run only when named. Needs the `dev` extra.
+quarter of an hour, and run only when named. Needs the `dev` and `monai` extras.
 """
 
 import argparse

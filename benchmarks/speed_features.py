@@ -10,30 +10,66 @@ import torch.nn.functional as F
 from common import OUT, SHARED, TASKS, timed
 from timing import Timing, held_out, timing
 
-from torchmpam import Atlas, Volume, nn, read_volume, write_volume
+from torchmpam import Atlas, Volume, nn, read_volume, write_surface, write_volume
 from torchmpam.geometry import remesh
-from torchmpam.geometry.resampling import downsample
+from torchmpam.geometry.resampling import downsample, resample_mask
 
-ATLASES = {"liver": OUT / "liver-14-0/atlas.mpam", "hippocampus": OUT / "hippocampus-5-0/atlas.mpam"}
+ATLASES = {"liver": OUT / "liver-5-0/atlas.mpam", "hippocampus": OUT / "hippocampus-5-0/atlas.mpam"}
+ABDOMEN = OUT / "abdomen-4-0/atlas.mpam"
 CLINICAL = (512, 512, 120)
 
 
 def segmenting(device: str) -> Iterator[Timing]:
-    atlas, scan = Atlas.load(ATLASES["liver"]).to(device), held_out("liver", size=CLINICAL)[0].to(device)
-    ours = timing("`Atlas.segment`, liver, 512 x 512 x 120", lambda: atlas.segment(scan))
+    scan, rows = held_out("liver", size=CLINICAL)[0].to(device), []
+    for name, path in (("the liver", ATLASES["liver"]), ("13 organs", ABDOMEN)):
+        atlas = Atlas.load(path).to(device)
+        rows.append(timing(f"`Atlas.segment`, {name}, 512 x 512 x 120", lambda a=atlas: a.segment(scan), 2))
     from monai.inferers import sliding_window_inference
     from monai.networks.nets import DynUNet
 
     strides = [1, 2, 2, 2, 2]
-    network = DynUNet(3, 1, 2, [3] * 5, strides, strides[1:], filters=[32, 64, 128, 256, 320]).to(device).eval()
+    network = DynUNet(3, 1, 14, [3] * 5, strides, strides[1:], filters=[32, 64, 128, 256, 320]).to(device).eval()
     size = (torch.tensor(scan.shape) * scan.spacing / 3).round().long().tolist()
     image = F.interpolate(scan.data[None, None].float(), size, mode="trilinear")
     with torch.no_grad():
-        ours.beside(
-            "DynUNet", lambda: sliding_window_inference(image, (112, 112, 128), 1, network), 1 + scan.data.is_cuda
-        )
-    ours.note = f"the peer's scan is {' x '.join(map(str, size))} at 3 mm"
+        peer = timing("", lambda: sliding_window_inference(image, (112, 112, 128), 1, network), 1 + scan.data.is_cuda)
+    for ours in rows:
+        ours.peer, ours.peer_seconds, ours.note = "DynUNet", peer.seconds, f"the peer's scan is {size} at 3 mm"
+        yield ours
+
+
+def prior_loss(device: str) -> Iterator[Timing]:
+    """Forward and backward on a patch at 2 mm, beside one step of a U-Net."""
+    from monai.networks.nets import UNet
+
+    scan = downsample(held_out("liver")[0], 2.0)
+    labels = resample_mask(read_volume(min(TASKS["abdomen"].folder.glob("labelsTs/*.nii*"))), scan)
+    first = (labels.data.nonzero().float().mean(0).long() - 48).clamp_min(0).minimum(torch.tensor(scan.shape) - 96)
+    scan, labels = (each.crop(first.tolist(), (first + 96).tolist()).to(device) for each in (scan, labels))
+    logits = (8.0 * F.one_hot(labels.data.long(), 14)).movedim(-1, 0)[None].contiguous().requires_grad_()
+    loss, images = nn.ShapePriorLoss(Atlas.load(ABDOMEN)).to(device), scan.channels[None]
+    ours = timing("`ShapePriorLoss`, 13 organs, 96³", lambda: loss(logits, scan.affine, images).backward(), 2)
+    network = UNet(3, 1, 14, (32, 64, 128, 256), (2, 2, 2), num_res_units=2).to(device)
+    ours.beside("a U-Net's step", lambda: F.cross_entropy(network(images), labels.data.long()[None]).backward(), 2)
     yield ours
+
+
+def study(device: str) -> Iterator[Timing]:
+    """Noisy copies of an atlas's mean shapes."""
+    shapes = [each.shape_prior.reference for each in Atlas.load(ABDOMEN).structures]
+    shapes, records, rows = [*shapes, shapes[0]], {}, ["case,group,age"]
+    with tempfile.TemporaryDirectory() as name:
+        for case in range(500):
+            record = {"status": "ok", "confidence": 1.0, "truncated": False, "volume_ml": float(100 + torch.randn(()))}
+            records[case] = record | {"organs": {f"s{n}": record | {"label": n + 1} for n in range(len(shapes))}}
+            rows.append(f"{case},{'ab'[case % 2]},{float(50 + 10 * torch.randn(())):.1f}")
+            for n, shape in enumerate(shapes):
+                noisy = shape.with_vertices(shape.vertices + 0.3 * torch.randn_like(shape.vertices))
+                write_surface(noisy, Path(name, f"meshes/{case}.s{n}.ply"))
+        Path(name, "results.json").write_text(json.dumps(records))
+        Path(name, "table.csv").write_text("\n".join(rows))
+        options = "--table", Path(name, "table.csv"), "--by", "group", "--adjust", "age", "--out", Path(name, "out")
+        yield command("`compare`, 500 subjects, 14 structures, 5,000 permutations", "compare", name, *options)
 
 
 def batches(device: str) -> Iterator[Timing]:
@@ -132,5 +168,5 @@ def large_training(device: str) -> Iterator[Timing]:
     yield _training(10)
 
 
-ROWS = (segmenting, batches, layers, commands)
+ROWS = (segmenting, prior_loss, study, batches, layers, commands)
 SLOW_ROWS = (shapes, training, large_training)

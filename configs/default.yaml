@@ -122,8 +122,8 @@ atlas:
   segmentation:
     localisation:
       any_orientation: true
-      turned_share: 0.6
-      turned_cost: 2.0
+      turned_share: 0.7
+      mirror_lead: 2.0
       candidates: 10
       rivals: 3
       rival_share: 0.3

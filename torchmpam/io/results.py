@@ -1,6 +1,7 @@
 """The formats in which a result's labels are written."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,14 @@ def check_formats(formats: Sequence[str], scans: Sequence[Source]) -> None:
     if unknown := [name for name in formats if name not in SUFFIXES] or not formats:
         raise InputError(f"the formats must be some of {listed([*SUFFIXES])}, got {unknown}")
     others = [str(scan) for scan in scans if not isinstance(scan, dicom.Series)]
-    if others and (needy := [name for name in formats if name in _DICOM_WRITERS]):
+    needy = [name for name in formats if name in _DICOM_WRITERS]
+    if needy and others:
         raise InputError(
             f"{' and '.join(needy)} must refer to a DICOM series, which these scans are not: {listed(others)}; "
             "give their DICOM, or choose another --format"
         )
+    if needy and not find_spec("highdicom"):
+        raise InputError("DICOM results need the highdicom package; run: pip install highdicom")
 
 
 def write_labels(labels: Volume, segments: Sequence[Segment], scan: Source, format: str, path: Path) -> None:

@@ -31,9 +31,8 @@ class LocalisationConfig(Settings):
 
     Args:
         any_orientation: Whether the patient may lie any way. If not, it is as the header says, to about 30°.
-        turned_share: What the votes for another orientation than the header's count,
-        turned_cost: and how many it then loses, of the 10 to 50 that a good pose has. An organ's twin, upside down,
-            can look much like it, so the header is overruled only by ample evidence.
+        turned_share: What the votes for another orientation than the header's count. A structure's twin, upside down,
+            can look much like it.
         mirror_lead: An upright place with so many times more votes in a mirror holds that twin. A turned one does
             unless its own votes, at their share, are more.
         candidates: How many peaks of the votes are looked at closely.
@@ -46,8 +45,7 @@ class LocalisationConfig(Settings):
     """
 
     any_orientation: bool = True
-    turned_share: float = 0.72
-    turned_cost: float = 2.0
+    turned_share: float = 0.7
     mirror_lead: float = 2.0
     candidates: int = 10
     rivals: int = 3
@@ -56,8 +54,6 @@ class LocalisationConfig(Settings):
     least_error: float = 0.08
     sizes: tuple[float, ...] = (0.83, 1.0, 1.2)
     most_stretch: float = 1.1
-
-    may_be_zero = ("turned_cost",)
 
 
 def voted_poses(
@@ -88,7 +84,7 @@ def voted_poses(
     # A place that is as familiar in a mirror holds the anatomy's twin, from the other side of an upright patient.
     _, mirrored = _regressed(context, pyramid, homogeneous(_MIRROR.to(poses).diag(), poses[:, :3, 3]), radius, config)
     is_twin = mirrored > supports * torch.where(turned > 0.5, config.turned_share, config.mirror_lead)
-    merits = (supports * config.turned_share**turned - config.turned_cost * turned).masked_fill(is_twin, -1e9)
+    merits = (supports * config.turned_share**turned).masked_fill(is_twin, -1e9)
     poses = _rivals(poses, merits, radius, config)
     sized = poses[:, None] * poses.new_tensor([[size, size, size, 1] for size in config.sizes])[:, None]
     fitted, supports = _regressed(context, pyramid, sized, radius, config)
