@@ -30,14 +30,17 @@ class Volume:
     affine: Tensor
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "data", torch.as_tensor(self.data))
+        self._take(self.data)
         object.__setattr__(self, "affine", torch.as_tensor(self.affine, dtype=torch.float64, device="cpu"))
-        if self.data.ndim not in (3, 4) or not self.data.numel():
-            raise InputError(f"voxels must be (X, Y, Z) or (C, X, Y, Z), got shape {tuple(self.data.shape)}")
         if self.affine.shape != (4, 4):
             raise InputError(f"the affine must be (4, 4), got shape {tuple(self.affine.shape)}")
         if not (self.affine.isfinite().all() and self.voxel_volume > 1e-6 * self.spacing.prod()):
             raise InputError(f"the affine must be invertible, got the singular {self.affine[:3].tolist()}")
+
+    def _take(self, data: Tensor) -> None:
+        object.__setattr__(self, "data", torch.as_tensor(data))
+        if self.data.ndim not in (3, 4) or not self.data.numel():
+            raise InputError(f"voxels must be (X, Y, Z) or (C, X, Y, Z), got shape {tuple(self.data.shape)}")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.data.numpy(force=True), dtype=dtype, copy=copy)
@@ -80,7 +83,10 @@ class Volume:
 
     def with_data(self, data: Tensor) -> Volume:
         """Other voxels on the same grid."""
-        return Volume(data, self.affine)
+        volume = object.__new__(Volume)  # Checking the affine again would cost more than most work on a patch.
+        object.__setattr__(volume, "affine", self.affine)
+        volume._take(data)
+        return volume
 
     def to(self, *args: Any, **kwargs: Any) -> Volume:
         """Move or cast the voxels, as ``Tensor.to`` does."""

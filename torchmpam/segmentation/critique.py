@@ -12,13 +12,12 @@ from torchmpam.geometry.pairwise import nearest
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
-from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.priors.appearance.outline import Outline, mask_endings
 from torchmpam.priors.appearance.prior import View
 from torchmpam.priors.terms import BoundTerm
 from torchmpam.segmentation.fitting import Stage, run_stages
 from torchmpam.segmentation.placement import PlacementConfig
-from torchmpam.segmentation.predictions import outline_near, overlay
+from torchmpam.segmentation.predictions import agreement, outline_near, overlay
 from torchmpam.segmentation.segmenter import Segmenter
 from torchmpam.settings import Settings
 
@@ -120,10 +119,8 @@ def _fitted(
         if view:
             own, theirs = _supports(surface, view, outline)
             overrules = own > config.seen * structure.summary.boundary and theirs < config.refuted * own
-    box = classes.around(surface.vertices, shape.radius / 4)
-    inside, predicted = surface_to_mask(surface, box), box.data == index + 1
-    shared, total = (inside.data & predicted).count_nonzero(), inside.data.count_nonzero() + predicted.count_nonzero()
-    return _Fit(surface, inside, bool(is_fitted and 2 * shared > config.agreement * total), overrules)
+    inside, dice = agreement(surface, classes, index + 1)
+    return _Fit(surface, inside, bool(is_fitted and dice > config.agreement), overrules)
 
 
 def _supports(surface: Surface, view: View, outline: Outline) -> list[float]:

@@ -11,6 +11,7 @@ from torchmpam.geometry.resampling import downsample
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import homogeneous
 from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.priors import Arrangement, Structure
 from torchmpam.priors.appearance.outline import Outline
 from torchmpam.segmentation.placement import PlacementConfig, by_body, energy, hypotheses, place
@@ -68,6 +69,14 @@ def outline_near(structure: Structure, classes: Volume, number: int, near: Surfa
     sampling, box = structure.appearance_prior.sampling, classes.around(near.vertices, structure.shape_prior.radius)
     mask = downsample(box.with_data(box.data == number), sampling.steps[-1])
     return Outline(mask.to(near.vertices.dtype), sampling, share)
+
+
+def agreement(surface: Surface, classes: Volume, number: int) -> tuple[Volume, float]:
+    """A surface's mask on the part of a label map around it, and its Dice with one class there."""
+    box = classes.around(surface.vertices, float(surface.radius()) / 2)
+    inside, predicted = surface_to_mask(surface, box), box.data == number
+    total = inside.data.count_nonzero() + predicted.count_nonzero()
+    return inside, float(2 * (inside.data & predicted).count_nonzero() / total.clamp_min(1))
 
 
 def _shares(classes: Volume, arrangement: Arrangement) -> Volume:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
 from torchmpam.priors.appearance.prior import View
 from torchmpam.segmentation.fitting import Stage, run_stages
-from torchmpam.segmentation.predictions import outline_near, overlay
+from torchmpam.segmentation.predictions import agreement, outline_near, overlay
 from torchmpam.segmentation.segmenter import Attempts, Fit, Segmenter
 from torchmpam.segmentation.verdict import Signs, Status, Verdict, shape_sign
 from torchmpam.settings import Settings
@@ -37,6 +38,7 @@ class RefinementConfig(Settings):
         guidance: The prediction's weight in the first stage, beside the appearance prior's.
         overall: From no belief to full belief, by the support where the two are close. On held-out training scans,
             true labels have about 0.9, and a U-Net with three times the atlas's error 0.7.
+        agreement: Likewise by its Dice with that fit.
         local: Likewise by the support in one patch, where the two are far apart.
         far: What is far, in organ radii.
         patch: A patch's σ, in organ radii.
@@ -45,6 +47,7 @@ class RefinementConfig(Settings):
 
     guidance: float = 0.5
     overall: tuple[float, float] = (0.72, 0.82)
+    agreement: tuple[float, float] = (0.55, 0.8)
     local: tuple[float, float] = (0.3, 0.55)
     far: float = 0.1
     patch: float = 0.1
@@ -69,6 +72,7 @@ def refine(segmenter: Segmenter, scan: Volume, classes: Volume, config: Refineme
             outline = outline_near(structure, classes, n + 1, own)
             *_, traces[n] = run_stages(own, _TRACING, shape, appearance.sampling, [outline], segmenter.config)
             overalls[n], locals_[n] = _belief(own, traces[n], View(appearance, attempt.levels), config)
+            overalls[n] *= _ramp(torch.tensor(agreement(own, classes, n + 1)[1]), *config.agreement)
             # An odd shape may be the patient's, so it counts only as far as the prediction's is less odd.
             oddness = signs[n]._replace(shape=signs[n].shape / min(1, float(shape_sign(traces[n], shape))))
             confidences[n] = Verdict.of(oddness, segmenter.config.confidence).confidence
@@ -141,8 +145,11 @@ def _own_fits(
         )
         for n, each in enumerate(segmenter.begin(scan, dict(enumerate(starts))))
     ]
-    here = finished(*segmenter.advance([guided], stages[:1]))
-    if 2 * oks(here[1]) >= len(structures):
+    (drawn,) = segmenter.advance([guided], stages[:1])
+    here = finished(drawn)
+    # Several structures that all have their shapes and places are no accident, though the atlas may count otherwise.
+    dices = [agreement(each.surface, classes, number)[1] for number, each in enumerate(drawn, 1) if number in predicted]
+    if 2 * oks(here[1]) >= len(structures) or (len(dices) > 2 and fmean(dices) > config.agreement[1]):
         return here
     elsewhere = finished(segmenter.begin(scan, {}))
     return elsewhere if oks(elsewhere[1]) > oks(here[1]) else here
