@@ -30,7 +30,7 @@ from torchmpam.priors.contact import Contact, ContactConfig
 from torchmpam.priors.context import Reading, Whereabouts
 from torchmpam.priors.shape.thickness import Thickness, opposite_vertices
 from torchmpam.priors.terms import Search
-from torchmpam.segmentation import placement
+from torchmpam.segmentation import counting, placement
 from torchmpam.segmentation.localisation import LocalisationConfig, voted_poses
 
 WINDOW = Normalisation(False, (0.0,), (1.0,))
@@ -144,10 +144,42 @@ def test_a_row_of_look_alikes_is_counted_by_its_total_energy():
 
     def error(**settings):
         config = placement.PlacementConfig(**settings)
-        maps, *_ = placement.place(arrangement, beliefs, one_off @ placement.hypotheses(arrangement, config), config)
-        return (transform_points(maps, arrangement.centres[:, None])[:, 0] - arrangement.centres).norm(dim=1).max()
+        starts = one_off @ placement.hypotheses(arrangement, config)
+        maps, energies = placement.place(arrangement, beliefs, starts, config)
+        centres = transform_points(maps[energies.argmin()], arrangement.centres[:, None])[:, 0]
+        return (centres - arrangement.centres).norm(dim=1).max()
 
     assert error() < 3 < 20 < error(shifts=())
+
+
+@pytest.mark.parametrize(
+    ("places", "radii", "sizes"),
+    [
+        ([(0, 0), (26, 0), (52, 5), (77, 13), (26, 40)], [10, 10, 11, 11, 10], [4, 4, 4, 4, 1]),
+        ([(0, 0), (26, 0), (52, 0)], [10, 6, 10], [1, 1, 1]),
+        ([(0, 0), (26, 0), (26, 26)], [10, 10, 10], [1, 1, 1]),
+    ],
+    ids=["a curve and one aside", "unlike", "a corner"],
+)
+def test_three_or_more_like_structures_in_a_line_are_a_row(places, radii, sizes):
+    poses = torch.stack([pose((0, 0, 0), (x, y, 0.0)) for x, y in places])
+    touching, modes = torch.zeros(len(poses), len(poses), dtype=torch.bool), torch.zeros(0, len(poses), 3, 4)
+    arrangement = Arrangement(ArrangementConfig(), [ball(0, each) for each in radii], poses, modes, touching)
+    assert arrangement.rows.sum(1).tolist() == sizes
+
+
+def test_where_a_row_ends_counts_it_though_every_name_is_one_off():
+    arrangement, grid = row_of_balls(4), world_grid(torch.tensor([[-110.0, -30, -30], [110, 30, 30]]), 2.0)
+    balls = torch.stack([surface_to_mask(ball(26.0 * (n - 1.5)), grid).data for n in range(5)]).float()
+    logits = -20 + 25 * balls[1:]
+    logits[0] += 25 * balls[0]
+    logits[3] -= 4 * balls[4]
+    maps = torch.stack([pose((0, 0, 0), (x, 0, 0)).expand(4, 4, 4) for x in (0.0, 26.0, 1.0)])
+    odds = counting.row_odds(arrangement, grid.with_data(logits), maps)
+    assert odds.tolist() == pytest.approx([20, 16, 20], abs=0.2)
+    assert counting.leads(arrangement, maps, -odds).tolist() == pytest.approx([4] * 4, abs=0.2)
+    crowded = maps[:1].index_copy(1, torch.tensor([0]), maps[1:2, :1])
+    assert counting.row_odds(arrangement, grid.with_data(logits), crowded).item() == pytest.approx(15, abs=0.2)
 
 
 def test_the_placement_energy_passes_gradcheck():

@@ -15,6 +15,9 @@ from torchmpam.settings import Settings
 
 _POINTS = 128  # That stand for a body's inside, and for its shell.
 _CELL, _SHELL = 1 / 8, 0.4  # In a body's radii: the grid from which those are drawn, and the shell's thickness.
+# Neighbours in a row differ by at most this factor along each axis, and are at most so many radii apart. The step from
+# one to the next changes by at most this share of its length.
+_LIKENESS, _LONGEST_STEP, _BEND = 1.25, 4.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Arrangement(nn.Module):
     """``(B, 2, N, 3)`` even samples of each body's inside, and of a shell around it, in the anatomy's frame."""
     volumes: Tensor
     """``(B, 2)`` mm³ of those two."""
+    rows: Tensor
+    """``(S, S)`` which structures are in one row of three or more like ones. Each is in a row with itself."""
 
     def __init__(
         self, config: ArrangementConfig, references: Sequence[Surface], poses: Tensor, modes: Tensor, touching: Tensor
@@ -74,6 +79,7 @@ class Arrangement(nn.Module):
         self.register_buffer("owners", owners, persistent=False)
         self.register_buffer("points", torch.stack(points).to(poses), persistent=False)
         self.register_buffer("volumes", torch.tensor(volumes).to(poses), persistent=False)
+        self.register_buffer("rows", self._rows(), persistent=False)
         self.radius = float((self.centres.square().sum(1).mean() / 0.6 + self.radii.square().mean()).sqrt())
         """Of the ball that has the bodies' spread, in mm; for one body, the ball of its volume."""
 
@@ -112,6 +118,11 @@ class Arrangement(nn.Module):
         return self.poses.new_zeros(len(self.poses)).scatter_reduce(0, self.owners, self.radii, "amax")
 
     @property
+    def in_row(self) -> Tensor:
+        """``(S,)`` whether each structure has a row."""
+        return self.rows.sum(1) > 1
+
+    @property
     def n_coefficients(self) -> int:
         return 12 + len(self.modes) + 16 * len(self.owners)
 
@@ -148,6 +159,20 @@ class Arrangement(nn.Module):
             for reference, pose, surface in zip(references, self.poses, surfaces, strict=True)
             for piece in reference.topology.pieces
         ])  # fmt: skip
+
+    def _rows(self) -> Tensor:
+        centres, centred = self.centres, self.points[:, 0] - self.centres[:, None]
+        extents, steps = torch.linalg.svdvals(centred), centres - centres[:, None]
+        is_like = (extents.maximum(extents[:, None]) < _LIKENESS * extents.minimum(extents[:, None])).all(-1)
+        is_next = is_like & (steps.norm(dim=-1) < _LONGEST_STEP * self.radii) & (self.owners != self.owners[:, None])
+        middle, after = is_next.nonzero().unbind(1)
+        onward = steps[middle, after, None]
+        goes_on = (is_next[middle] & ((steps[middle] + onward).norm(dim=-1) < _BEND * onward.norm(dim=-1))).any(1)
+        links = torch.eye(len(self.poses)).to(centres)
+        links[self.owners[middle[goes_on]], self.owners[after[goes_on]]] = 1
+        for _ in range(len(links).bit_length()):
+            links = ((links + links.mT) @ (links + links.mT)).sign()
+        return links.bool()
 
 
 def _aligned(shapes: Tensor, weights: Tensor) -> Tensor:

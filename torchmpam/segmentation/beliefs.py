@@ -13,6 +13,7 @@ from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
 from torchmpam.priors import Arrangement, ContextModel
 from torchmpam.priors.appearance.region import RegionConfig
+from torchmpam.segmentation.counting import pooled
 
 _MARGIN = 0.7  # In radii: how far a surface may get from where it begins.
 _UNEXPECTED = 0.003  # The prior far from a structure's expected place, as a share of that at its heart.
@@ -32,6 +33,10 @@ class Beliefs:
     """``(S, X, Y, Z)`` on a coarse grid."""
     prior: Volume | None = None
     """What the arrangement adds to those."""
+    rows: Tensor | None = None
+    """The arrangement's, if it has any. Within a row, the prior alone names the structures."""
+    counts: Tensor | None = None
+    """``(S,)`` how surely each was counted, if they were sought."""
     is_twin: bool = False
     """Whether all that was found is the anatomy's mirror image."""
 
@@ -47,10 +52,10 @@ class Beliefs:
         logits = context.survey(pyramid, grid.points(), warp).inside
         return cls(context, pyramid, warp, config, grid.with_data(logits.movedim(-1, 0).contiguous()))
 
-    def probabilities(self) -> Volume:
-        """``(S, X, Y, Z)`` of each structure, on the coarse grid."""
-        logits = self.logits.data if self.prior is None else self.logits.data + self.prior.data
-        return self.logits.with_data(_log_probabilities(logits.movedim(0, -1)).exp().movedim(-1, 0))
+    def probabilities(self, rows: Tensor, naming: float) -> Volume:
+        """``(S, X, Y, Z)`` of each structure, or else, less the share ``naming``, of another in its row."""
+        own = _log_probabilities(self.logits.data.movedim(0, -1)).exp()
+        return self.logits.with_data((own @ rows.to(own.dtype)).lerp(own, naming).movedim(-1, 0))
 
     def expecting(self, arrangement: Arrangement, maps: Tensor) -> Beliefs:
         """The beliefs once the bodies are expected where their ``(B, 4, 4)`` maps put them."""
@@ -62,31 +67,35 @@ class Beliefs:
         widths = (self.config.guidance_width * arrangement.sizes).clamp_min(0.7 * float(grid.spacing.min()))
         expected = blurred(grid.with_data(counts), widths).data
         shares = expected / expected.amax((1, 2, 3), keepdim=True).clamp_min(1e-9)
-        return replace(self, prior=grid.with_data(self.config.guidance * ((shares + _UNEXPECTED) / _AT_THE_EDGE).log()))
+        prior = self.config.guidance * ((shares + _UNEXPECTED) / _AT_THE_EDGE).log()
+        if not arrangement.in_row.any():
+            return replace(self, prior=grid.with_data(prior))
+        names = 2 * (shares + _UNEXPECTED).log().movedim(0, -1)
+        names = (names - pooled(names, arrangement.rows)).movedim(-1, 0)
+        return replace(self, prior=grid.with_data(prior + names), rows=arrangement.rows)
 
     def odds(self, index: int, surface: Surface, cell: float) -> Volume:
         """A structure's log odds around its surface, ``cell`` mm apart. The network is asked again where it doubted."""
         assert self.prior is not None
         grid = self.pyramid.lattice(surface.vertices, _MARGIN * float(surface.radius().detach()), cell)
         points, coarse = grid.points().view(-1, 3), self.logits.around(grid.corners, 0.0)
-        logits = coarse.data + self.prior.around(grid.corners, 0.0).data
-        odds = coarse.with_data(_log_odds(logits.movedim(0, -1), index)).sample(points)
+        logits, prior = (each.data.movedim(0, -1) for each in (coarse, self.prior.around(grid.corners, 0.0)))
+        odds = coarse.with_data(self._log_odds(logits, prior, index)).sample(points)
         sureness = odds.detach().abs()
         bound = sureness.sort().values[min(self.config.points, len(odds)) - 1].clamp_max(self.config.settled)
         doubtful = (sureness <= bound.maximum(sureness.min())).nonzero()[: self.config.points, 0]
         logits = self.context.survey(self.pyramid, points[doubtful], self.warp).inside
-        odds = odds.index_put((doubtful,), _log_odds(logits + self.prior.sample(points[doubtful]), index))
+        odds = odds.index_put((doubtful,), self._log_odds(logits, self.prior.sample(points[doubtful]), index))
         odds = odds.clamp(-2 * self.config.surest, 2 * self.config.surest)
         return blurred(grid.with_data(odds.view(grid.shape)), 0.5 * cell)
+
+    def _log_odds(self, logits: Tensor, prior: Tensor, index: int) -> Tensor:
+        """Of one of ``(..., S)`` structures, against all others and the background, whose logit is 0."""
+        logits = prior + (logits if self.rows is None else pooled(logits, self.rows))
+        others = logits.masked_fill(torch.arange(logits.shape[-1], device=logits.device) == index, 0)
+        peak = others.detach().amax(-1)
+        return logits[..., index] - peak - (others - peak[..., None]).clamp_min(-30).exp().sum(-1).log()
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:
     return F.pad(logits, (1, 0)).log_softmax(-1)[..., 1:].clamp_min(-30)
-
-
-def _log_odds(logits: Tensor, index: int) -> Tensor:
-    """Of one of ``(..., S)`` structures, against all others and the background, whose logit is 0."""
-    is_own = torch.arange(logits.shape[-1], device=logits.device) == index
-    others = logits.masked_fill(is_own, 0)
-    peak = others.detach().amax(-1)
-    return logits[..., index] - peak - (others - peak[..., None]).clamp_min(-30).exp().sum(-1).log()

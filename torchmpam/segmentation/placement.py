@@ -28,6 +28,8 @@ class PlacementConfig(Settings):
         rate: The first steps' length, in standard deviations.
         shifts: Further hypotheses begin this many neighbours away, each way along each of the anatomy's axes.
         sizes: And others at these sizes.
+        naming: In a row of like structures, the share of a body's belief that must be in its own name.
+        counting: What each unit of such a body's mean log odds of being in the row takes off the energy.
     """
 
     weight: float = 40.0
@@ -38,16 +40,18 @@ class PlacementConfig(Settings):
     rate: float = 0.25
     shifts: tuple[float, ...] = (1.0,)
     sizes: tuple[float, ...] = (0.8, 1.25)
+    naming: float = 0.2
+    counting: float = 20.0
 
-    may_be_zero = ("votes", "unseen", "steps", "shifts", "sizes")
+    may_be_zero = ("votes", "unseen", "steps", "shifts", "sizes", "naming")
 
 
 class Placement(NamedTuple):
+    """Where each of H hypotheses ends."""
+
     maps: Tensor
-    """``(B, 4, 4)`` of each body, from the anatomy's frame to the scan."""
-    energy: Tensor
-    hypothesis: Tensor
-    """The number of the one that won."""
+    """``(H, B, 4, 4)`` of each body, from the anatomy's frame to the scan."""
+    energies: Tensor
 
 
 def place(
@@ -55,13 +59,11 @@ def place(
     probabilities: Volume,
     poses: Tensor,
     config: PlacementConfig,
-    costs: Tensor | float = 0.0,
     hidden: Tensor | float = 1.0,
 ) -> Placement:
-    """From ``(H, 4, 4)`` :func:`hypotheses` of the anatomy's pose, their ``costs``, and each structure's probabilities.
+    """From ``(H, 4, 4)`` :func:`hypotheses` of the anatomy's pose, and each structure's probabilities.
 
-    They are minimised as one batch, and the one of least energy wins. That is what counts a row of vertebrae, which no
-    local look tells apart. ``(B,)`` ``hidden`` is how much of each body may be outside the scan.
+    They are minimised as one batch. ``(B,)`` ``hidden`` is how much of each body may be outside the scan.
     """
     coefficients, mean, square = poses.new_zeros(3, len(poses), arrangement.n_coefficients)
     for done, width in enumerate(config.widths):
@@ -76,8 +78,9 @@ def place(
             mean, square = gradient.lerp(mean, _MOMENTUM), gradient.square().lerp(square, _MEMORY)
             rate = config.rate * (1 - (step - 1) / (config.steps * len(config.widths))) / (1 - _MOMENTUM**step)
             coefficients = coefficients - rate * mean / ((square / (1 - _MEMORY**step)).sqrt() + 1e-8)
-    least, best = (energy(arrangement, beliefs, coefficients, poses, config, hidden) + costs).min(0, keepdim=True)
-    return Placement(arrangement(coefficients[best], poses[best])[0], least[0], best[0])
+    return Placement(
+        arrangement(coefficients, poses), energy(arrangement, beliefs, coefficients, poses, config, hidden)
+    )
 
 
 def by_body(arrangement: Arrangement, probabilities: Volume, width: float) -> Volume:

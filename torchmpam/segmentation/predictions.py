@@ -58,10 +58,11 @@ def overlay(
         others = 1 + energies.topk(_TURNED_TRIED, largest=False).indices
     starts = torch.cat([starts, poses[others]])
     costs = like.new_tensor([0, *[_SHIFTED_COST * config.weight] * (count - 1), *[cost] * len(others)])
-    maps, _, best = place(arrangement, shares, starts, config, costs, hidden)
+    maps, energies = place(arrangement, shares, starts, config, hidden)
+    best = int((energies + costs).argmin())
     back = torch.eye(4).to(like) if best < count else homogeneous(starts[best, :3, :3].inverse(), 0 * centres[0])
     references = [each.shape_prior.reference for each in structures]
-    return Overlay(arrangement.surfaces(references, back @ maps), back.to(classes.affine) @ classes.affine)
+    return Overlay(arrangement.surfaces(references, back @ maps[best]), back.to(classes.affine) @ classes.affine)
 
 
 def outline_near(structure: Structure, classes: Volume, number: int, near: Surface, share: float = 1.0) -> Outline:

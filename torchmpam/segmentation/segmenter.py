@@ -22,6 +22,7 @@ from torchmpam.priors.shape.thickness import Thickness
 from torchmpam.priors.terms import BoundTerm, side_by_side
 from torchmpam.segmentation import verdict
 from torchmpam.segmentation.beliefs import Beliefs
+from torchmpam.segmentation.counting import leads, row_odds
 from torchmpam.segmentation.evolution import evolve
 from torchmpam.segmentation.fitting import SegmentationConfig, Stage, run_stages
 from torchmpam.segmentation.localisation import voted_poses
@@ -130,6 +131,7 @@ class Segmenter:
             verdict.place_sign(said, positions, attempt.scan.volume.contains(points)) * (not beliefs.is_twin),
             verdict.boundary_sign(stacked([surface]), self.view(index, [attempt]))[0] / structure.summary.boundary,
             verdict.shape_sign(surface, structure.shape_prior),
+            *([] if beliefs.counts is None else [beliefs.counts[index]]),
         )
         return Signs(*torch.stack(signs).tolist())
 
@@ -142,23 +144,23 @@ class Segmenter:
 
     def _sought(self, pyramid: Pyramid, near: Tensor | None) -> tuple[Beliefs, Tensor]:
         """The beliefs and the bodies' maps, at whichever of the voted poses gives the least energy."""
-        arrangement, config, rivals = self.arrangement, self.config, []
+        arrangement, config, placing, rivals = self.arrangement, self.config, self.config.placement, []
         with torch.no_grad():
             poses, votes = voted_poses(self.context, pyramid, arrangement.radius, config.localisation, near)
         for pose, own in zip(poses, votes, strict=True):
             points = transform_points(pose, arrangement.points[:, 0])
             beliefs = Beliefs.around(self.context, pyramid, pose[:3, :3], points, arrangement.radius, config.region)
             with torch.no_grad():
-                starts = pose @ hypotheses(arrangement, config.placement)
-                maps, energy, _ = place(arrangement, beliefs.probabilities(), starts, config.placement)
-            rivals.append(
-                (
-                    float(energy - config.placement.votes * len(maps) * (own + 1e-9).log()),
-                    replace(beliefs, is_twin=not own),
-                    maps,
-                )
-            )
-        return min(rivals, key=lambda rival: rival[0])[1:]
+                probabilities = beliefs.probabilities(arrangement.rows, placing.naming)
+                maps, energies = place(arrangement, probabilities, pose @ hypotheses(arrangement, placing), placing)
+                energies -= placing.votes * maps.shape[1] * (own + 1e-9).log()
+                energies -= placing.counting * row_odds(arrangement, beliefs.logits, maps)
+            rivals.append((replace(beliefs, is_twin=not own), maps, energies))
+        all_beliefs, all_maps, all_energies = zip(*rivals, strict=True)
+        maps, energies = torch.cat(all_maps), torch.cat(all_energies)
+        counts = (leads(arrangement, maps, energies) / placing.counting - config.confidence.least_lead).sigmoid()
+        best = int(energies.argmin())
+        return replace(all_beliefs[best // len(all_maps[0])], counts=counts), maps[best]
 
     def _thickness(self, structure: Structure) -> Thickness:
         return Thickness(

@@ -37,23 +37,29 @@ class Signs(NamedTuple):
     """The appearance prior's support for it, over that for the training labels."""
     shape: float
     """Its plausibility: part of an organ can have a clean edge all round, but not its proportions or size."""
+    counted: float = 1.0
+    """How clearly its place in a row of like structures beats the next."""
 
 
 @dataclass(frozen=True)
 class ConfidenceConfig(Settings):
     """Confidence is the logistic of a weighted sum of the logs of the :class:`Signs`, fitted on held-out cases.
 
+    The sureness of a count multiplies that.
+
     Args:
         odds: Its log odds where every sign is 1.
         weights: Of the region, the place, the boundary and the shape.
         least_presence: A structure is not found if its region, times the root of its place and shape, is below this.
+        least_lead: In a row of like structures, a count is doubtful unless its log odds lead the next one's by this.
     """
 
     odds: float = 4.4
     weights: tuple[float, float, float, float] = (10.0, 1.0, 2.0, 2.0)
     least_presence: float = 0.15
+    least_lead: float = 3.0
 
-    may_be_zero = ("weights", "least_presence")
+    may_be_zero = ("weights", "least_presence", "least_lead")
 
 
 class Verdict(NamedTuple):
@@ -63,8 +69,8 @@ class Verdict(NamedTuple):
 
     @classmethod
     def of(cls, signs: Signs, config: ConfidenceConfig) -> Verdict:
-        logs = (math.log(min(max(sign, 1e-3), 1)) for sign in signs)
-        confidence = 1 / (1 + math.exp(min(-config.odds - math.sumprod(config.weights, logs), 100)))
+        logs = (math.log(min(max(sign, 1e-3), 1)) for sign in signs[:4])
+        confidence = signs.counted / (1 + math.exp(min(-config.odds - math.sumprod(config.weights, logs), 100)))
         if signs.region * (signs.place * min(signs.shape, 1)) ** 0.5 < config.least_presence:
             return cls(min(confidence, 0.49), "not_found")
         return cls(confidence, "ok" if confidence >= 0.5 else "doubtful")
