@@ -140,6 +140,8 @@ atlas:
       rate: 0.25
       shifts: [1.0]
       sizes: [0.8, 1.25]
+      naming: 0.2
+      counting: 20.0
     evolution:
       generations: 0
       population: 32
@@ -151,13 +153,13 @@ atlas:
       deformation: 0.5
       cooling: 0.85
     stages:
-      - {scale: 0, steps: 3, first_width: 3.0, last_width: 1.5, vertices: 300, moves: model, reach: null}
-      - {scale: 1, steps: 3, first_width: 2.5, last_width: 1.2, vertices: 600, moves: model, reach: null}
+      - {scale: 0, steps: 5, first_width: 4.0, last_width: 1.5, vertices: 300, moves: model, reach: null}
+      - {scale: 1, steps: 4, first_width: 3.0, last_width: 1.2, vertices: 600, moves: model, reach: null}
       - {scale: 2, steps: 1, first_width: 2.0, last_width: null, vertices: 900, moves: model, reach: null}
       - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.5, vertices: null, moves: free, reach: null}
       - {scale: 2, steps: 1, first_width: 1.0, last_width: null, vertices: null, moves: free, reach: 3}
     region:
-      weight: 0.25
+      weight: 0.12
       profiles: 1.0
       doubt: 0.003
       surest: 4.0
@@ -188,4 +190,5 @@ atlas:
       odds: 4.4
       weights: [10.0, 1.0, 2.0, 2.0]
       least_presence: 0.15
+      least_lead: 3.0
 out: atlas.mpam

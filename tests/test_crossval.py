@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from support import QUICK, config_file
 
@@ -49,6 +50,7 @@ def test_shards_add_up_to_a_run_that_holds_cases_out_and_is_not_done_twice(datas
     assert main([word for word in command if word != "--true-pose"]) == 1
     assert "exists already" in capsys.readouterr().err
     assert main([*json.loads((tmp_path / "cv/manifest.json").read_text())["repeat_with"][1:], "--shard", "3/4"]) == 0
-    assert (tmp_path / "repeat/work/tuned/fold-0.json").read_text() == (
-        tmp_path / "cv/work/tuned/fold-0.json"
-    ).read_text()
+    again, first = ((tmp_path / name / "work/tuned/fold-0.json").read_text() for name in ("repeat", "cv"))
+    if torch.cuda.is_available():  # A GPU adds in no fixed order.
+        again, first = (json.loads(each, parse_float=lambda text: round(float(text), 3)) for each in (again, first))
+    assert again == first

@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import pytest
@@ -35,7 +34,10 @@ def test_an_atlas_and_a_checkpoint_open_whole(version):
 def test_a_checkpoint_goes_on_training(version, tmp_path):
     write_synthetic_dataset(tmp_path / "data", 2 if version == 1 else 1, 0, whole=version > 2)
     (tmp_path / "a.mpam.run").mkdir()
-    path = shutil.copy(STORED / f"format-{version}.ckpt", tmp_path / "a.mpam.run/last.ckpt")
+    checkpoint = torch.load(STORED / f"format-{version}.ckpt", weights_only=True)
+    # Another machine rounds the synthetic scans otherwise, which only the files' checksum would notice.
+    checkpoint["torchmpam"].pop("data", None)
+    torch.save(checkpoint, path := tmp_path / "a.mpam.run/last.ckpt")
     before = AtlasModule.resumed(path)
     steps = {"max_steps": before.stored_steps + 3}
     atlas = train(

@@ -83,7 +83,8 @@ def voted_poses(
     turned = _turnedness(poses[:, :3, :3])
     # A place that is as familiar in a mirror holds the anatomy's twin, from the other side of an upright patient.
     _, mirrored = _regressed(context, pyramid, homogeneous(_MIRROR.to(poses).diag(), poses[:, :3, 3]), radius, config)
-    is_twin = mirrored > supports * torch.where(turned > 0.5, config.turned_share, config.mirror_lead)
+    share = config.turned_share ** (1 / context.structures)  # Each structure bears witness.
+    is_twin = mirrored > supports * torch.where(turned > 0.5, share, config.mirror_lead)
     merits = (supports * config.turned_share**turned).masked_fill(is_twin, -1e9)
     poses = _rivals(poses, merits, radius, config)
     sized = poses[:, None] * poses.new_tensor([[size, size, size, 1] for size in config.sizes])[:, None]

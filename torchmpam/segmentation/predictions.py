@@ -19,7 +19,8 @@ from torchmpam.segmentation.placement import PlacementConfig, by_body, energy, h
 _CELLS = 30_000  # Of the coarse grid, at most.
 _TURNED_TRIED = 3
 # In lost bodies: what a start away from the predicted centres costs, and a turned one, times the root of those in view.
-_SHIFTED_COST, _TURNED_COST = 0.2, 0.45
+# A flip that is missed costs a right answer, so a turn must be cheaper than one lost body among a few.
+_SHIFTED_COST, _TURNED_COST = 0.2, 0.3
 
 
 class Overlay(NamedTuple):

@@ -33,7 +33,7 @@ class RegionConfig(Settings):
         most_lift: But by no more than this.
     """
 
-    weight: float = 0.25
+    weight: float = 0.12
     profiles: float = 1.0
     doubt: float = 0.003
     surest: float = 4.0
