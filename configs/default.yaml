@@ -115,10 +115,10 @@ atlas:
     scans: 24
     steps: 0.4
     rate: 0.7
-    cases: 2
+    cases: 3
+    severity: 0.6
     least_confidence: 0.02
     least_best: 0.1
-    boundaries: true
   segmentation:
     localisation:
       any_orientation: true

@@ -70,6 +70,9 @@ class AugmentationConfig(Settings):
         by_modality = replace(self, shading=0.0) if is_ct else replace(self, washout=0.0)
         return replace(by_modality, slip=self.slip / root, gain=self.gain * max(1, 2 / root))
 
+    def milder(self, factor: float) -> AugmentationConfig:
+        return replace(self, severity=factor * self.severity, mixing=factor * self.mixing)
+
 
 class Draws:
     """Seeded random numbers that are the same on every device, and must not be changed in place.

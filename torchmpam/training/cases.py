@@ -158,7 +158,10 @@ class CaseMaker:
             for index, (own, sampling) in enumerate(zip(self.surfaces(vertices), self.samplings, strict=True))
             if own
         }
-        return TuningCase(ContextCase.prepare(drawn, self.context, self.pose(vertices, "affine").inverse()), structures)
+        return TuningCase(self.context_case(drawn, vertices), structures)
+
+    def context_case(self, drawn: Drawn, vertices: Tensor) -> ContextCase:
+        return ContextCase.prepare(drawn, self.context, self.pose(vertices, "affine").inverse())
 
     def surfaces(self, vertices: Tensor) -> list[Surface | None]:
         pairs = zip(self.references, vertices.split([len(each.vertices) for each in self.references]), strict=True)

@@ -83,25 +83,28 @@ class TuningConfig(Settings):
 class UnlabelledConfig(Settings):
     """Learning from unlabelled scans, in rounds that follow the tuning on the labelled ones.
 
+    Only the context network learns from them. An appearance prior that did would learn its own leaks as the truth.
+
     Args:
         rounds: How many. Each segments some scans, and tunes on what it can trust of the results.
         scans: How many a round segments, which bounds its time and memory. The next takes others, if there are more.
         steps: A round's steps, as a share of the tuning's.
         rate: Its peak learning rates, likewise.
         cases: How many of a step's cases are unlabelled ones.
+        severity: What is left of the augmentation's severity and mixing when that many are. Real patients then stand in
+            for imagined ones.
         least_confidence: That of a structure which is learned from. The others' surroundings are ignored.
         least_best: A scan in which no structure has this confidence is taken for another body part.
-        boundaries: Whether the appearance priors learn from the results too, beside the context network.
     """
 
     rounds: int = 3
     scans: int = 24
     steps: float = 0.4
     rate: float = 0.7
-    cases: int = 2
+    cases: int = 3
+    severity: float = 0.6
     least_confidence: float = 0.02
     least_best: float = 0.1
-    boundaries: bool = True
 
     may_be_zero = ("rounds", "least_confidence", "least_best")
 

@@ -29,7 +29,7 @@ from torchmpam.segmentation.verdict import boundary_sign
 from torchmpam.training.augmentation import Draws
 from torchmpam.training.building import Builder, Layout
 from torchmpam.training.cache import Cache
-from torchmpam.training.cases import CaseMaker, StructureCase, TuningCase
+from torchmpam.training.cases import CaseMaker, ContextCase, StructureCase, TuningCase
 from torchmpam.training.config import AtlasConfig
 from torchmpam.training.data import ScanDataModule
 from torchmpam.training.objectives import boundary_loss, context_loss
@@ -75,7 +75,7 @@ class AtlasModule(LightningModule):
         self.rounds, self.phase = 0, 0
         """How many rounds of unlabelled scans there are, and which one's are at hand."""
         self.sightings: list[Sighting] = []
-        self.unlabelled_cases: list[TuningCase] = []
+        self.unlabelled_cases: list[ContextCase] = []
         self.taught_by: set[str] = set()
         self._validated_step = -1
         self.turns, self.labels = torch.eye(3)[None], [0]
@@ -133,19 +133,20 @@ class AtlasModule(LightningModule):
             self._look_at_unlabelled(phase)
 
     def training_step(self, batch: int, index: int) -> Tensor:
-        tuning, atlas, others = self.config.tuning, self.atlas, self.unlabelled_cases
+        tuning, atlas, unlabelled = self.config.tuning, self.atlas, self.config.unlabelled
         draw = self.global_step * self.trainer.world_size + self.global_rank
         draws = Draws(self.config.seed * 1_000_003 + draw, self.device)
         sweep, turn = divmod(self.global_step, len(atlas.structures))
         prior, own = atlas.structures[turn].appearance_prior, _having(self.cases, turn)
         is_ct = not atlas.context.reading.normalisation.by_scan
         with full_precision():
-            cases = [case.context for case in self._in_turn(self.cases, others, draw)]
+            others = _in_turn(self.unlabelled_cases, self._unlabelled_count(), draw)
+            cases = [*(case.context for case in _in_turn(self.cases, tuning.cases - len(others), draw)), *others]
             augmentation = tuning.augmentation.suited(len(self.cases), is_ct)
+            augmentation = augmentation.milder(unlabelled.severity ** (len(others) / unlabelled.cases))
             losses = {"context": context_loss(atlas.context, cases, tuning.points, augmentation, draws)}
             augmentation = tuning.augmentation.suited(len(own), is_ct)
-            theirs = _having(others, turn) if self.config.unlabelled.boundaries else []
-            own = self._in_turn(own, theirs, sweep * self.trainer.world_size + self.global_rank)
+            own = _in_turn(own, tuning.cases, sweep * self.trainer.world_size + self.global_rank)
             for scale in range(len(prior.sampling.steps) if prior.is_tuned else 0):
                 losses[f"boundary_{scale}"] = boundary_loss(prior, scale, own, tuning.rays, augmentation, draws)
         self.log_dict(losses)
@@ -217,14 +218,10 @@ class AtlasModule(LightningModule):
         schedule = Schedule(first, replace(self.config.unlabelled, rounds=self.rounds))
         return replace(schedule, first=max(first, math.ceil(first * at_least / schedule.steps)))
 
-    def _in_turn[Item](self, labelled: Sequence[Item], unlabelled: Sequence[Item], draw: int) -> list[Item]:
-        """A step's cases. A few unlabelled ones count for no more than as many labelled ones."""
-        count = self.config.tuning.cases
-        others = min(
-            self.config.unlabelled.cases, count - 1, round(count * len(unlabelled) / len([*labelled, *unlabelled]))
-        )
-        parts = (labelled, count - others), (unlabelled, others)
-        return [items[(draw * share + k) % len(items)] for items, share in parts for k in range(share)]
+    def _unlabelled_count(self) -> int:
+        """Of a step's cases. A few unlabelled ones count for no more than as many labelled ones."""
+        count, others = self.config.tuning.cases, len(self.unlabelled_cases)
+        return min(self.config.unlabelled.cases, count - 1, round(count * others / (others + len(self.cases))))
 
     @torch.no_grad()
     @full_precision()
@@ -271,7 +268,7 @@ class AtlasModule(LightningModule):
     def _prepare_unlabelled(self) -> None:
         maker, self.unlabelled_cases = CaseMaker.of(self.atlas), []
 
-        def prepare(seen: Sighting) -> TuningCase:
+        def prepare(seen: Sighting) -> ContextCase:
             scan = self.data.read_scan(self.data.unlabelled[seen.name])
             return as_case(seen._replace(vertices=seen.vertices.cpu()), scan, maker)
 
@@ -310,3 +307,7 @@ class AtlasModule(LightningModule):
 
 def _having(cases: Sequence[TuningCase], structure: int) -> list[StructureCase]:
     return [case.structures[structure] for case in cases if structure in case.structures]
+
+
+def _in_turn[Item](items: Sequence[Item], count: int, draw: int) -> list[Item]:
+    return [items[(draw * count + k) % len(items)] for k in range(count)]

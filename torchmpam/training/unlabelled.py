@@ -12,7 +12,7 @@ from torchmpam.geometry.volume import Volume
 from torchmpam.io.anatomy import LabelMap
 from torchmpam.segmentation.labelling import class_map
 from torchmpam.segmentation.trust import trusted_labels
-from torchmpam.training.cases import CaseMaker, TuningCase
+from torchmpam.training.cases import CaseMaker, ContextCase
 from torchmpam.training.config import UnlabelledConfig
 from torchmpam.training.drawn import Drawn
 
@@ -48,7 +48,7 @@ def sighting(atlas: Atlas, name: str, read: Callable[[], Volume], config: Unlabe
     return Sighting(name, torch.cat(vertices).cpu(), trusted)
 
 
-def as_case(seen: Sighting, scan: Volume, maker: CaseMaker) -> TuningCase:
+def as_case(seen: Sighting, scan: Volume, maker: CaseMaker) -> ContextCase:
     """The fitted surfaces are in correspondence already, so nothing is meshed or registered."""
     classes = class_map(maker.surfaces(seen.vertices), scan, maker.arrangement.touching.cpu())
     kept, undrawn = trusted_labels(classes, seen.trusted)
@@ -56,7 +56,7 @@ def as_case(seen: Sighting, scan: Volume, maker: CaseMaker) -> TuningCase:
     turn = torch.eye(3) if (back.trace() - 1) / 2 > _UPRIGHT else back
     sizes = torch.tensor([len(each.vertices) for each in maker.references])
     vertices = (seen.vertices @ turn.mT).where(torch.tensor(seen.trusted).repeat_interleave(sizes)[:, None], torch.nan)
-    return maker(Drawn(scan, LabelMap(kept), undrawn).turned(turn), vertices)
+    return maker.context_case(Drawn(scan, LabelMap(kept), undrawn).turned(turn), vertices)
 
 
 def scans_of_round(names: Sequence[str], number: int, config: UnlabelledConfig, seed: int) -> list[str]:
