@@ -24,6 +24,7 @@ UNET = {
     "left-kidney": ["--spacing", 3, *CT],
     "right-kidney": ["--spacing", 3, *CT],
     "hippocampus": ["--seconds", 240],
+    "heart": ["--spacing", 2, 2, 10, "--patch", 80, 80, 8, "--seconds", 400],
 }
 
 
@@ -39,7 +40,7 @@ def measure(peer: str, row: str, spare: bool) -> list[object]:
             (dataset / part).symlink_to((task.folder / part).resolve())
         for scan in task.folder.glob("imagesT?/*" if spare else "imagesTs/*"):
             (dataset / "imagesTs" / scan.name).symlink_to(scan.resolve())
-        words = [dataset, folder / "predictions", "--cases", count, "--label", *task.labels]
+        words = [dataset, folder / "predictions", "--cases", count, *(task.options or ["--each"])]
         sys.argv[1:] = map(str, words + (UNET[organ] if peer == "unet" else []))
         runpy.run_path(str(SHARED / f"tools/peer_{peer}.py"), run_name="__main__")
     for scan in task.folder.glob("imagesTr/*") if spare else ():

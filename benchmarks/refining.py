@@ -1,4 +1,4 @@
-"""What `refine` makes of a U-Net's masks, of true labels, and of true labels with an island, a hole and a leak.
+"""What `refine` makes of a U-Net's masks, of true labels, and of one organ's with an island, a hole and a leak.
 
 python benchmarks/accuracy.py liver:5 && python benchmarks/peers.py unet liver:5
 python benchmarks/refining.py liver:5
@@ -36,7 +36,9 @@ def measure(row: str) -> list[list[object]]:
     with tempfile.TemporaryDirectory() as name:
         folders = {"U-Net": OUT / f"unet-{organ}-{count}/predictions", "true": Path(name, "true")}
         folders["spoiled"] = Path(name, "spoiled")
-        for path in sorted((task.folder / "labelsTs").glob("*.nii*")):
+        if not task.labels:  # An anatomy's labels are taken as they are.
+            folders["true"] = task.folder / "labelsTs"
+        for path in sorted((task.folder / "labelsTs").glob("*.nii*")) if task.labels else ():
             truth = read_mask(path, Organ(task.labels))
             write_volume(truth, folders["true"] / path.name)
             write_volume(spoiled(truth), folders["spoiled"] / path.name)
@@ -45,15 +47,14 @@ def measure(row: str) -> list[list[object]]:
                 out, atlas = OUT / f"refined-{organ}-{count}-{kind}", OUT / f"{organ}-{count}-0/atlas.mpam"
                 timed("-m", "torchmpam", "refine", atlas, task.folder / "imagesTs", folder, "--out", out, "--overwrite")
                 before, after = (independent_scores(each, task)["mean"] for each in (folder, out))
-                worst = min(case["dice"] for case in independent_scores(out, task)["cases"].values())
                 seconds = [case["seconds"] for case in json.loads((out / "results.json").read_text()).values()]
                 scores = [f"{each['dice']:.3f} / {each['assd']:.2f}" for each in (before, after)]
-                rows.append([row, kind, *scores, f"{worst:.3f}", f"{sum(seconds) / len(seconds):.1f} s"])
+                rows.append([row, kind, *scores, f"{sum(seconds) / len(seconds):.1f} s"])
     return rows
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="+", metavar="ORGAN:SCANS")
-    header = ["Atlas", "Prediction", "Before: Dice / ASSD (mm)", "After", "Worst Dice after", "A scan"]
+    header = ["Atlas", "Prediction", "Before: Dice / ASSD (mm)", "After", "A scan"]
     print_table(header, [each for row in parser.parse_args().rows for each in measure(row)])
