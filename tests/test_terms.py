@@ -202,5 +202,7 @@ def test_the_pose_is_found_by_a_model_that_knows_a_patient_only_with_probes_to_m
         return Whereabouts(position + 3 * is_lost[..., None] * torch.randn_like(position), 0 * near - 3, near, None)
 
     scan = world_grid(torch.tensor([[-120.0] * 3, [120.0] * 3]), 4.0)
-    poses, _ = voted_poses(SimpleNamespace(survey=survey), Pyramid.of([scan]), radius, LocalisationConfig())
+    poses, _ = voted_poses(
+        SimpleNamespace(survey=survey, structures=1), Pyramid.of([scan]), radius, LocalisationConfig()
+    )
     assert_close(poses[0], truth, atol=0.06, rtol=0.02)

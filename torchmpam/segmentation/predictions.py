@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmpam.geometry.resampling import downsample
 from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.transforms import homogeneous
+from torchmpam.geometry.transforms import homogeneous, transform_points
 from torchmpam.geometry.volume import Volume
 from torchmpam.geometry.voxelising import surface_to_mask
 from torchmpam.priors import Arrangement, Structure
@@ -19,8 +19,8 @@ from torchmpam.segmentation.placement import PlacementConfig, by_body, energy, h
 _CELLS = 30_000  # Of the coarse grid, at most.
 _TURNED_TRIED = 3
 # In lost bodies: what a start away from the predicted centres costs, and a turned one, times the root of those in view.
-# A flip that is missed costs a right answer, so a turn must be cheaper than one lost body among a few.
-_SHIFTED_COST, _TURNED_COST = 0.2, 0.3
+_SHIFTED_COST, _TURNED_COST = 0.2, 0.4
+_MISNAMED = 0.3  # A body on another's label is by so much less lost. That tells a swapped pair from a flipped patch.
 
 
 class Overlay(NamedTuple):
@@ -60,7 +60,9 @@ def overlay(
     starts = torch.cat([starts, poses[others]])
     costs = like.new_tensor([0, *[_SHIFTED_COST * config.weight] * (count - 1), *[cost] * len(others)])
     maps, energies = place(arrangement, shares, starts, config, hidden)
-    best = int((energies + costs).argmin())
+    points = transform_points(maps, arrangement.points[:, 0])
+    covered = shares.with_data(shares.data.sum(0)).sample(points, padding="zeros").mean(-1).sum(-1)
+    best = int((energies + costs - _MISNAMED * config.weight * covered).argmin())
     back = torch.eye(4).to(like) if best < count else homogeneous(starts[best, :3, :3].inverse(), 0 * centres[0])
     references = [each.shape_prior.reference for each in structures]
     return Overlay(arrangement.surfaces(references, back @ maps[best]), back.to(classes.affine) @ classes.affine)
