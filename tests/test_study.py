@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -140,6 +141,17 @@ def test_a_bump_is_found_where_it_was_planted_and_every_odd_case_is_listed(cohor
         "099": ("has no result", "left out"),
     }
     assert peak["contrast"].startswith("'=") and "<i>" not in (tmp_path / "compare.html").read_text(encoding="utf-8")
+
+
+def test_a_structure_that_most_scans_cut_is_still_compared(cohort, tmp_path):
+    folder = shutil.copytree(cohort, tmp_path / "cut")
+    records = json.loads((folder / "results.json").read_text())
+    (folder / "results.json").write_text(
+        json.dumps({k: each | {"truncated": k > "005"} for k, each in records.items()})
+    )
+    study = torchmpam.compare(folder, folder / "subjects.csv", "group", permutations=199)
+    assert [note.done for note in study.notes if note.why == "truncated"] == ["kept"] * 24
+    assert int(study.measured[0].has_surface.sum()) == 28
 
 
 def test_a_table_from_a_spreadsheet_gives_the_same(cohort, tmp_path):

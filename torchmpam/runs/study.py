@@ -43,7 +43,7 @@ class StudyJob:
     """The column that says whose each case is; by default, one called subject, patient or participant."""
     remove_size: bool = False
     leave_out: Sequence[str] = ("truncated",)
-    """Whether ``doubtful`` and ``truncated`` results are left out. One that a reviewer accepted is not doubtful."""
+    """Whether ``doubtful`` results are left out, unless accepted; and ``truncated`` ones, unless most are."""
     decisions: Path | None = None
     permutations: int = 5000
     seed: int = 0
@@ -169,6 +169,9 @@ def _designed(job: StudyJob, results: Mapping[str, Result]) -> tuple[Study, list
 
 def _measured(study: Study, name: str, results: Sequence[Result], groups: Mapping[str, str]) -> Measured:
     volumes, meshes = torch.full((len(results),), torch.nan, dtype=torch.float64), list[Path | None]()
+    # Where most are cut, as a short-axis stack cuts the heart, that is how the structure is scanned.
+    cut = [each.card.structures.get(name, {}).get("truncated", False) for each in results]
+    leave_out = set(study.job.leave_out) - ({"truncated"} if 2 * sum(cut) > len(cut) else set())
     for index, result in enumerate(results):
         case, record = result.card.name, result.card.structures.get(name)
         stem = f"{case}.{name}" if "organs" in result.card.record else case
@@ -189,9 +192,7 @@ def _measured(study: Study, name: str, results: Sequence[Result], groups: Mappin
             ("doubtful", record and record["status"] == "doubtful"),
             ("truncated", record and record["truncated"]),
         ):
-            is_out = flag in study.job.leave_out and not (
-                flag == "doubtful" and (is_corrected or result.decision(name))
-            )
+            is_out = flag in leave_out and not (flag == "doubtful" and (is_corrected or result.decision(name)))
             notes += [(flag, _LEFT_OUT if is_out else _KEPT)] * bool(holds)
         is_out = any(done == _LEFT_OUT for _, done in notes)
         study.notes += [

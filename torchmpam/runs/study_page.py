@@ -24,7 +24,7 @@ OUTPUTS = _TESTS, _CASES, _PAGE = "tests.csv", "cases.csv", "compare.html"
 
 _LEVEL = 0.05
 _GREY, _FADED = 0.87, 0.25  # Where nothing is shown, a vertex keeps this share of its colour.
-_VIEWS = (pictures.FRONT, pictures.BACK, pictures.LEFT, pictures.ABOVE)
+_VIEWS = (pictures.FRONT, pictures.BACK, pictures.LEFT, pictures.ABOVE, pictures.BELOW)
 
 
 def write_study(folder: Path, study: Study) -> None:
