@@ -4,6 +4,9 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt --editable
 RECIPE := pyproject.toml constraints.txt
 
+# Packages are compiled as they are first imported. Without that cache, each command would start seconds later.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-main test-monai lint python
 demo: .venv/installed
 	$(BIN)/torchmpam demo

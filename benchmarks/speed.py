@@ -4,7 +4,8 @@
     python benchmarks/speed.py [--device cuda] [ROW ...]
 
 Each row runs in a process of its own, whose peak memory is read before the peer starts. The training rows take a
-quarter of an hour, and run only when named. Needs the `dev` and `monai` extras.
+quarter of an hour, and run only when named. The rows segmenting, prior_loss and metrics need the `monai` extra,
+and the other peers the `dev` extra.
 """
 
 import argparse
