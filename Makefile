@@ -16,8 +16,9 @@ test: test-main test-monai
 test-main: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
+# Only these files are collected: the others import peers that this environment lacks.
 test-monai: .monai/installed
-	.monai/bin/pytest -m monai -p no:cacheprovider
+	.monai/bin/pytest -m monai -p no:cacheprovider $(shell grep -l mark.monai tests/*.py)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
