@@ -118,7 +118,7 @@ atlas:
     cases: 3
     severity: 0.6
     least_confidence: 0.02
-    least_best: 0.1
+    least_best: 0.5
   segmentation:
     localisation:
       any_orientation: true

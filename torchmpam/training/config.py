@@ -94,7 +94,8 @@ class UnlabelledConfig(Settings):
         severity: What is left of the augmentation's severity and mixing when that many are. Real patients then stand in
             for imagined ones.
         least_confidence: That of a structure which is learned from. The others' surroundings are ignored.
-        least_best: A scan in which no structure has this confidence is taken for another body part.
+        least_best: A scan in which no structure has this confidence is taken for another body part. By default, one
+            structure must be ``ok``.
     """
 
     rounds: int = 3
@@ -104,7 +105,7 @@ class UnlabelledConfig(Settings):
     cases: int = 3
     severity: float = 0.6
     least_confidence: float = 0.02
-    least_best: float = 0.1
+    least_best: float = 0.5
 
     may_be_zero = ("rounds", "least_confidence", "least_best")
 
