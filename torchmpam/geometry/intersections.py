@@ -1,7 +1,9 @@
 """Finding where a surface passes through itself, and undoing it."""
 
 from collections.abc import Sequence
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,42 +17,52 @@ _PUSH = 0.3  # In edges, at each round.
 
 def crossing_faces(surface: Surface, near: Tensor | None = None) -> Tensor:
     """``(F,)`` whether each face of a single surface cuts another. ``near`` marks the only faces worth checking."""
+    faces = surface.faces.cpu().mT
+    # The faces come last throughout, as long rows are what a CPU is fast at.
+    triangles = surface.vertices.detach().to("cpu", torch.float64).mT[:, faces]
+    normals = torch.linalg.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0], dim=0)
+    planes = torch.cat([normals, (normals * triangles[:, 0]).sum(0, keepdim=True)])
+
+    def pierces(first: Tensor, second: Tensor) -> Tensor:
+        """``(2, N)`` the pairs in which an edge of the first passes through the second, and does not touch it."""
+        (x, y, z), (a, b, c, d) = _columns(triangles, first), _columns(planes, second)
+        own, (i, j, k) = _columns(faces, first), _columns(faces, second)
+        heights = (x * a + y * b + z * c - d) * ((own != i) & (own != j) & (own != k))
+        edge, pair = (heights * heights.roll(-1, 0) < 0).nonzero().unbind(1)
+        first, second = first[pair], second[pair]
+        start, stop = triangles[:, edge, first][:, None], triangles[:, (edge + 1) % 3, first][:, None]
+        spokes = triangles[..., second] - start
+        turns = (torch.linalg.cross(spokes, spokes.roll(-1, 1), dim=0) * (stop - start)).sum(0)
+        return torch.stack([first, second])[:, (turns.amin(0) >= 0) | (turns.amax(0) <= 0)]
+
+    first, second = _close_pairs(triangles, None if near is None else near.cpu())
+    cut = torch.cat([pierces(first, second), pierces(second, first)], 1).flatten()
+    return torch.zeros_like(faces[0], dtype=torch.bool).index_fill(0, cut, True).to(surface.faces.device)
+
+
+def _close_pairs(triangles: Tensor, near: Tensor | None) -> Tensor:
+    """``(2, N)`` of ``(xyz, 3, F)`` triangles, those whose boxes overlap."""
     from scipy.spatial import KDTree
 
-    faces, triangles = surface.faces.cpu(), surface.vertices.detach().to("cpu", torch.float64)[surface.faces.cpu()]
-    centres, (low, high) = triangles.mean(1), triangles.aminmax(dim=1)
-    radii = (triangles - centres[:, None]).norm(dim=-1).amax(1)
-    chosen = torch.arange(len(faces)) if near is None else near.cpu().nonzero()[:, 0]
+    centres, low, high = triangles.mean(1), triangles.amin(1), triangles.amax(1)
+    radii = (triangles - centres[:, None]).square().sum(0).amax(0).sqrt()
+    chosen = np.arange(len(radii))
+    if near is not None:
+        (lowest, _), (_, highest) = low[:, near].aminmax(dim=1), high[:, near].aminmax(dim=1)
+        chosen = chosen[((low <= highest[:, None]) & (high >= lowest[:, None])).all(0).numpy()]
     # Of two faces that meet, the larger finds the other within twice its own radius.
-    tree, typical, found = KDTree(centres), float(radii.quantile(0.9)), []
-    small = KDTree(centres[chosen]).sparse_distance_matrix(tree, 2 * typical, output_type="ndarray")
-    found.append(torch.stack([chosen[small["i"].copy()], torch.from_numpy(small["j"].copy())]))
-    large = (radii > typical).nonzero()[:, 0]
-    for face, others in zip(large.tolist(), tree.query_ball_point(centres[large], 2 * radii[large]), strict=True):
-        found.append(torch.tensor([[face] * len(others), others]))
-    first, second = torch.cat(found, 1)
-    close = ((low[first] <= high[second]) & (low[second] <= high[first])).all(1) & (first != second)
-    first, second = first[close], second[close]
-    cut = _pierces(triangles, faces, first, second) | _pierces(triangles, faces, second, first)
-    crossing = torch.zeros(len(faces), dtype=torch.bool)
-    crossing[torch.cat([first[cut], second[cut]])] = True
-    return crossing.to(surface.faces.device)
+    tree, reach = KDTree(centres.mT[chosen], balanced_tree=False, compact_nodes=False), 2 * radii.numpy()[chosen]
+    large = np.flatnonzero(reach > (typical := np.quantile(reach, 0.95)))
+    others = tree.query_ball_point(tree.data[large], reach[large])
+    far = large.repeat([len(each) for each in others]), np.fromiter(chain.from_iterable(others), int)
+    pairs = torch.from_numpy(chosen[np.hstack([tree.query_pairs(typical, output_type="ndarray").T, far])])
+    first, second = pairs = pairs if near is None else pairs[:, near[pairs[0]] | near[pairs[1]]]
+    gaps = (_columns(low, first) - _columns(high, second)).maximum(_columns(low, second) - _columns(high, first))
+    return _columns(pairs, (gaps.amax(0) <= 0).nonzero()[:, 0])
 
 
-def _pierces(triangles: Tensor, faces: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """Whether an edge of each first face passes through its second face, not counting edges that touch it."""
-    ends, corners = triangles[first], triangles[second]
-    normals = torch.linalg.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
-    heights = ((ends - corners[:, :1]) * normals[:, None]).sum(-1) * (faces[first, :, None] != faces[second, None]).all(
-        -1
-    )
-    pair, edge = (heights * heights.roll(-1, 1) < 0).nonzero().unbind(1)
-    start, stop = ends[pair, edge, None], ends[pair, (edge + 1) % 3, None]
-    spokes = corners[pair] - start
-    turns = (torch.linalg.cross(spokes, spokes.roll(-1, 1)) * (stop - start)).sum(-1)
-    return torch.zeros_like(first, dtype=torch.bool).index_fill(
-        0, pair[(turns >= 0).all(1) | (turns <= 0).all(1)], True
-    )
+def _columns(table: Tensor, index: Tensor) -> Tensor:
+    return table.gather(-1, index.expand(*table.shape[:-1], -1))
 
 
 def untangle(path: Sequence[Surface]) -> Surface:

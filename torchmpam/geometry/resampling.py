@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.geometry.transforms import homogeneous, transform_points
 from torchmpam.geometry.volume import Volume
 
-_SLAB_VOXELS = 2**21
+_CPU_SLAB, _GPU_SLAB = 2**20, 2**26  # In voxels.
 _CPU_BLOCK_ROWS = 24
 
 
@@ -37,14 +38,16 @@ def _filter_first(data: Tensor, matrix: Tensor) -> Tensor:
     return (matrix @ data.flatten(-2)).unflatten(-1, data.shape[-2:])
 
 
-def _blocks(matrix: Tensor, like: Tensor) -> list[tuple[Tensor, slice]]:
-    """A banded matrix's rows in blocks, each with only the columns that it uses. That spares a CPU most of the work."""
+def _banded(matrix: Tensor, axis: int, like: Tensor) -> Callable[[Tensor], Tensor]:
+    """Multiplies one of the last three axes by a banded matrix. Blocks of its rows spare a CPU most of the work."""
+    if torch.equal(matrix, torch.eye(len(matrix), dtype=matrix.dtype)):
+        return lambda data: data
     blocks = []
     for rows in matrix.split(_CPU_BLOCK_ROWS if like.is_cpu else len(matrix)):
-        used = rows.any(0).nonzero()
-        columns = slice(int(used[0]), int(used[-1]) + 1)
-        blocks.append((rows[:, columns].contiguous().to(like), columns))
-    return blocks
+        used = rows.any(0).nonzero()[:, 0].tolist()
+        blocks.append((rows[:, used[0] : used[-1] + 1].contiguous().to(like, non_blocking=True), used[0]))
+    product = {-3: _filter_first, -2: lambda data, block: block @ data, -1: F.linear}[axis]
+    return lambda data: torch.cat([product(data.narrow(axis, at, rows.shape[1]), rows) for rows, at in blocks], axis)
 
 
 def downsample(volume: Volume, spacing: float, convert: Callable[[Tensor], Tensor] = Tensor.float) -> Volume:
@@ -72,15 +75,13 @@ def downsample(volume: Volume, spacing: float, convert: Callable[[Tensor], Tenso
         matrices.append(weights / weights.sum(1, keepdim=True))
     # Filled in place: results kept between the slabs' buffers would fragment the heap to several times its size.
     planes = like.new_empty(*volume.data.shape[:-2], len(matrices[1]), len(matrices[2]))
-    second, third = (_blocks(matrix, like) for matrix in matrices[1:])
-    count = max(1, _SLAB_VOXELS // (volume.shape[1] * volume.shape[2]))
-    for first in range(0, volume.shape[0], count):
-        slab = ..., slice(first, first + count), slice(None), slice(None)
-        voxels = convert(volume.data[slab])
-        voxels = torch.cat([block @ voxels[..., columns, :] for block, columns in second], -2)
-        planes[slab] = torch.cat([voxels[..., columns] @ block.mT for block, columns in third], -1)
+    first, second, third = (_banded(matrix, axis, like) for axis, matrix in enumerate(matrices, -3))
+    count = max(1, (_CPU_SLAB if like.is_cpu else _GPU_SLAB) // (volume.shape[1] * volume.shape[2]))
+    for start in range(0, volume.shape[0], count):
+        slab = ..., slice(start, start + count), slice(None), slice(None)
+        planes[slab] = third(second(convert(volume.data[slab])))
     affine = volume.affine @ homogeneous(steps.diag(), torch.stack(origin))
-    return Volume(_filter_first(planes, matrices[0].to(like)), affine)
+    return Volume(first(planes), affine)
 
 
 def _linear(positions: Tensor, size: int) -> Tensor:

@@ -75,7 +75,12 @@ class Volume:
         """To ``grid_sample``'s coordinates, which run over [-1, 1] with the last array axis first."""
         size = torch.tensor(self.shape, dtype=torch.float64)
         matrix = homogeneous(torch.diag(2 / size), 1 / size - 1) @ self.affine.inverse()
-        return matrix[[2, 1, 0, 3]].to(self.data.device, non_blocking=True)
+        return matrix[[2, 1, 0]].to(self.data.device, non_blocking=True)
+
+    def _on_grid(self, points: Tensor) -> Tensor:
+        """``(3, N)`` of ``(..., 3)`` world points. A CPU is several times faster along long rows than across three."""
+        matrix = self._world_to_grid.to(points.dtype)
+        return torch.addmm(matrix[:, 3:], matrix[:, :3], points.movedim(-1, 0).reshape(3, -1))
 
     def millilitres(self) -> float:
         """The volume of a mask's non-zero voxels."""
@@ -104,7 +109,7 @@ class Volume:
 
     def contains(self, points: Tensor) -> Tensor:
         """``(...,)`` whether each of ``(..., 3)`` world points is in the field of view."""
-        return (transform_points(self._world_to_grid.to(points.dtype), points).abs() <= 1).all(-1)
+        return (self._on_grid(points).abs().amax(0) <= 1).view(points.shape[:-1])
 
     def sample(self, points: Tensor, mode: str = "bilinear", padding: str = "border") -> Tensor:
         """Interpolate at ``(..., 3)`` world points; differentiable in the voxels and the points.
@@ -112,7 +117,7 @@ class Volume:
         Returns:
             ``(...,)`` values in the points' dtype, or ``(..., C)`` if the volume has channels.
         """
-        grid = transform_points(self._world_to_grid.to(points.dtype), points.reshape(-1, 3))
+        grid = self._on_grid(points).mT
         voxels = self.channels.to(points.dtype)
         # On a CPU, grid_sample gives each item of a batch to one thread, so deal the points into a batch.
         parts = 1 if voxels.requires_grad or not voxels.is_cpu else math.gcd(len(grid), 2 * torch.get_num_threads())
@@ -122,7 +127,7 @@ class Volume:
 
     def sample_each(self, points: Tensor) -> Tensor:
         """``(C, ...)`` each channel, interpolated at its own of ``(C, ..., 3)`` world points."""
-        grid = transform_points(self._world_to_grid.to(points.dtype), points.reshape(len(points), 1, 1, -1, 3))
+        grid = self._on_grid(points).mT.view(len(points), 1, 1, -1, 3)
         values = _interpolated(self.channels[:, None].to(points.dtype), grid, "bilinear", "border")
         return values.view(points.shape[:-1])
 

@@ -113,7 +113,8 @@ class Scan:
 
     def _normalise(self, voxels: Tensor) -> Tensor:
         low, high = self._window
-        return (voxels.to(self.dtype) - (low + high) / 2).mul_(4 / (high - low)).clamp_(-2, 2).nan_to_num_(0.0)
+        values = voxels.to(self.dtype, copy=True).sub_((low + high) / 2).mul_(4 / (high - low)).clamp_(-2, 2)
+        return values.nan_to_num_(0.0) if voxels.is_floating_point() else values
 
 
 def interior_points(surface: Surface, count: int = 400) -> Tensor:

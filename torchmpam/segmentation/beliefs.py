@@ -82,7 +82,8 @@ class Beliefs:
         logits, prior = (each.data.movedim(0, -1) for each in (coarse, self.prior.around(grid.corners, 0.0)))
         odds = coarse.with_data(self._log_odds(logits, prior, index)).sample(points)
         sureness = odds.detach().abs()
-        bound = sureness.sort().values[min(self.config.points, len(odds)) - 1].clamp_max(self.config.settled)
+        least = sureness.topk(min(self.config.points, len(odds)), largest=False, sorted=False).values
+        bound = least.max().clamp_max(self.config.settled)
         doubtful = (sureness <= bound.maximum(sureness.min())).nonzero()[: self.config.points, 0]
         logits = self.context.survey(self.pyramid, points[doubtful], self.warp).inside
         odds = odds.index_put((doubtful,), self._log_odds(logits, self.prior.sample(points[doubtful]), index))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.geometry.pairwise import kernel_sum
-from torchmpam.geometry.profiles import parallel_rays, sample_profiles
+from torchmpam.geometry.profiles import along, parallel_rays, sample_profiles
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.volume import Field
 from torchmpam.priors.intensity import interior_points
@@ -88,8 +88,8 @@ def cast_rays(
     points: Tensor, normals: Tensor, step: float, reach: int, config: RayConfig, up: Tensor | None = None
 ) -> Tensor:
     """``(..., 5, L, 3)`` places along five parallel rays, long enough for a profile at each offset in reach."""
-    origins = parallel_rays(points, normals, config.side_distance * step, up)[..., None, :]
-    return torch.addcmul(origins, step * config.offsets(reach, points)[:, None], normals[..., None, None, :])
+    origins = parallel_rays(points, normals, config.side_distance * step, up)
+    return along(origins, normals[..., None, :], step * config.offsets(reach, points))
 
 
 def cut_profiles(rays: Tensor, config: RayConfig) -> Tensor:

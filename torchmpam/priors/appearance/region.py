@@ -78,8 +78,8 @@ class Region:
 
 def lift(odds: Volume, expected: Tensor, config: RegionConfig) -> Tensor:
     """What to add to a structure's log odds, given the mm³ of it that are ``expected`` in the scan."""
-    values = odds.data.flatten().sort(descending=True).values
-    rank = (config.least_volume * expected / odds.voxel_volume).long().clamp(0, len(values) - 1)
+    values = odds.data.flatten()
+    count = min(max(int(config.least_volume * expected.detach() / odds.voxel_volume) + 1, 1), len(values))
     believed = values.sigmoid()
     unsure = 1 - believed.square().sum() / believed.sum()
-    return config.lift * unsure + (-values[rank[None]][0]).clamp(0, config.most_lift)
+    return config.lift * unsure + (-values.topk(count, sorted=False).values.min()).clamp(0, config.most_lift)
