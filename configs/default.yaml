@@ -18,6 +18,7 @@ atlas:
     rounds: 2
     round_cases: 8
     round_levels: 3
+    round_iterations: 8
     currents:
       widths: [0.6, 0.3, 0.15, 0.08]
       stiffness: 0.8
@@ -66,7 +67,7 @@ atlas:
       side_distance: 2.5
       linear_range: 0.2
     modes: 48
-    rank: 6
+    rank: 3
     harmonics: 36
     measure: diagonal
     variance_kept: 1.0
@@ -88,7 +89,7 @@ atlas:
   tuning:
     steps: null
     cases: 4
-    rays: 80
+    rays: 56
     points: 192
     appearance_rate: 0.04
     context_rate: 0.004
@@ -164,7 +165,7 @@ atlas:
       doubt: 0.003
       surest: 4.0
       cell: 0.07
-      points: 14000
+      points: 7000
       settled: 6.0
       first_points: 20000
       guidance: 0.5

@@ -7,23 +7,25 @@ from torch.testing import assert_close
 
 from torchmpam.geometry.volume import world_grid
 from torchmpam.priors.appearance.rays import RayConfig, cast_rays
-from torchmpam.training.augmentation import AugmentationConfig, Draws, with_lesions
+from torchmpam.training.augmentation import AugmentationConfig, Lesions
+from torchmpam.training.draws import Draws, random_numbers
 
 RADIUS = 30.0
 
 
-@pytest.mark.parametrize("share", [0.0, 0.5, 3.0])
+@pytest.mark.parametrize("share", [0.0, 0.5, 1.0])
 def test_a_lesion_darkens_only_the_organ_and_only_for_its_share_of_the_rays(share):
     surface = ellipsoid((RADIUS,) * 3, 2)
     grid, count = world_grid(surface.vertices, 1.0, 20.0), len(surface.vertices)
     mask = grid.with_data((grid.points().norm(dim=-1) < RADIUS).float())
     organ = torch.ones(count, 1)
-    case = SimpleNamespace(surface=surface, normals=surface.normals(), radius=RADIUS, mask=mask, organ=organ)
+    case = SimpleNamespace(surface=surface, normals=surface.normals(), radius=RADIUS, organ=organ)
     places = cast_rays(surface.vertices, case.normals, 1.0, 7, RayConfig()).flatten(1, 2)
     values = torch.ones(*places.shape[:-1], 1)
 
-    change = with_lesions(values, places, torch.arange(count), case, 1.0, share, Draws(0, places.device)) - values
-    chosen, outside = int(min(share, 1) * count), places.norm(dim=-1) > RADIUS + 2
+    chosen, outside = int(share * count), places.norm(dim=-1) > RADIUS + 2
+    lesions = Lesions.under(torch.arange(chosen), case, Draws(random_numbers(0, places.device)))
+    change = lesions.pasted(values, places, mask, 1.0) - values
     assert -1.5 <= change.min() <= change.max() <= 0
     assert_close(change[outside], torch.zeros_like(change[outside]))
     assert not change[chosen:].any()

@@ -18,11 +18,11 @@ from torchmpam.runs.slices import write_slices
 from torchmpam.runs.synthetic import synthetic_anatomy
 from torchmpam.segmentation import EvolutionConfig, SegmentationConfig, Stage, evolve
 from torchmpam.segmentation.placement import PlacementConfig, place
-from torchmpam.training import DataConfig, ScanDataModule, augmentation
-from torchmpam.training.augmentation import Draws
+from torchmpam.training import DataConfig, ScanDataModule, draws, patients
 from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache
-from torchmpam.training.objectives import boundary_loss, context_loss
+from torchmpam.training.draws import Draws, random_numbers
+from torchmpam.training.objectives import boundary_losses, context_loss
 
 CUDA, CPU = torch.device("cuda"), torch.device("cpu")
 
@@ -88,7 +88,8 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "as_subclass", lambda tensor, _: tensor)  # It would drop the mark.
     with PretendGpu():
         yield CUDA
-    augmentation._table.cache_clear()
+    draws._table.cache_clear()
+    patients._turns.cache_clear()
 
 
 def test_the_stand_in_refuses_mixed_devices(gpu):
@@ -122,16 +123,16 @@ def built(dataset):
     return Builder(ScanDataModule(DataConfig(str(dataset), cases=1)), config, Cache(), silently).build()
 
 
-def losses(atlas, cases, draws):
-    arguments = 24, QUICK.tuning.augmentation, draws
-    boundary = boundary_loss(atlas.appearance_prior, 0, [case.structures[0] for case in cases], *arguments)
+def losses(atlas, cases, device):
+    arguments = 24, QUICK.tuning.augmentation, Draws(random_numbers(0, device))
+    boundary = boundary_losses(atlas.appearance_prior, [case.structures[0] for case in cases], *arguments).sum()
     return boundary + context_loss(atlas.context, [case.context for case in cases], *arguments)
 
 
 def test_tuning_stays_on_the_trainers_device_and_draws_as_on_any_other(built, gpu):
     atlas, cases = deepcopy(built[0]), built[1]
-    expected = losses(atlas, cases, Draws(0, CPU))
-    loss = losses(atlas.to(gpu), [case.to(gpu) for case in cases], Draws(0, gpu))
+    expected = losses(atlas, cases, CPU)
+    loss = losses(atlas.to(gpu), [case.to(gpu) for case in cases], gpu)
     assert (loss.device, loss.item()) == (gpu, pytest.approx(expected.item(), rel=0.01))
 
 
@@ -191,5 +192,5 @@ def test_a_tuning_step_never_waits_for_the_host(built):
     atlas, cases, _ = built
     for mode in (Waits(), Waits()):  # The first step makes each grid's matrix.
         with mode:
-            losses(atlas, cases, Draws(0, CPU))
+            losses(atlas, cases, CPU)
     assert mode.count == 0

@@ -77,7 +77,8 @@ def test_one_mr_scan_of_two_sequences_is_enough_under_a_plain_trainer(tmp_path):
         write_volume(image.with_data(image.data[channel]), tmp_path / f"t{channel}.nii")
     write_volume(mask, tmp_path / "mask.nii")
     (tmp_path / "pairs.csv").write_text("image 1,image 2,label\nt0.nii,t1.nii,mask.nii\n")
-    module = AtlasModule(replace(QUICK, tuning=replace(QUICK.tuning, cases=2)))
+    # With half the steps, the network has not yet learned from one scan that the neighbour is no part of the organ.
+    module = AtlasModule(replace(QUICK, tuning=replace(QUICK.tuning, steps=600)))
     trainer = Trainer(max_epochs=-1, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
     trainer.fit(module, ScanDataModule(DataConfig(str(tmp_path / "pairs.csv"))))
     image, mask = sequences(11, 300.0)

@@ -37,7 +37,7 @@ from torchmpam.segmentation.fitting import SegmentationConfig
 from torchmpam.segmentation.hints import Hints, Points, Start, starting_surface
 from torchmpam.segmentation.refinement import RefinementConfig, refine, with_detail
 from torchmpam.segmentation.result import Segmentation
-from torchmpam.segmentation.segmenter import Segmenter
+from torchmpam.segmentation.segmenter import Fit, Segmenter
 
 
 @dataclass
@@ -161,7 +161,7 @@ class Atlas(nn.Module):
         ended = dict(zip(begun, segmenter.advance(list(begun.values()), self.config.stages), strict=True))
         results = []
         for n, (scan, own, reason) in enumerate(zip(scans, hints, reasons, strict=True)):
-            fits = [segmenter.judge(k, ended[n][k]) if n in ended else None for k in range(len(self.structures))]
+            fits: Sequence[Fit | None] = segmenter.judge_all(ended[n]) if n in ended else [None] * len(self.structures)
             result = Segmentation.of(
                 scan.volume, self.values, fits, own.statuses(fits), self.arrangement.touching, reason
             )

@@ -43,9 +43,9 @@ def in_threads(for_each: ForEach) -> ForEach:
 
     def threaded[Item, Result](work: Callable[[Item], Result], items: Sequence[Item], description: str) -> list[Result]:
         threads = torch.get_num_threads()
-        if min(threads, len(items)) == 1:
+        if (workers := min(threads, len(items), _MOST_THREADS)) <= 1:
             return for_each(work, items, description)
-        pool = ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=torch.set_num_threads, initargs=(1,))
+        pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
         try:
             return for_each(Future.result, [pool.submit(work, item) for item in items], description)
         finally:

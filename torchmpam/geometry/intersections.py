@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.surface import Surface, columns
 
 _ROUNDS, _STEPS_BACK = 24, 2
 _PATIENCE = 5  # Rounds with no fewer crossings, after which a repair is given up.
@@ -25,8 +25,8 @@ def crossing_faces(surface: Surface, near: Tensor | None = None) -> Tensor:
 
     def pierces(first: Tensor, second: Tensor) -> Tensor:
         """``(2, N)`` the pairs in which an edge of the first passes through the second, and does not touch it."""
-        (x, y, z), (a, b, c, d) = _columns(triangles, first), _columns(planes, second)
-        own, (i, j, k) = _columns(faces, first), _columns(faces, second)
+        (x, y, z), (a, b, c, d) = columns(triangles, first), columns(planes, second)
+        own, (i, j, k) = columns(faces, first), columns(faces, second)
         heights = (x * a + y * b + z * c - d) * ((own != i) & (own != j) & (own != k))
         edge, pair = (heights * heights.roll(-1, 0) < 0).nonzero().unbind(1)
         first, second = first[pair], second[pair]
@@ -57,12 +57,8 @@ def _close_pairs(triangles: Tensor, near: Tensor | None) -> Tensor:
     far = large.repeat([len(each) for each in others]), np.fromiter(chain.from_iterable(others), int)
     pairs = torch.from_numpy(chosen[np.hstack([tree.query_pairs(typical, output_type="ndarray").T, far])])
     first, second = pairs = pairs if near is None else pairs[:, near[pairs[0]] | near[pairs[1]]]
-    gaps = (_columns(low, first) - _columns(high, second)).maximum(_columns(low, second) - _columns(high, first))
-    return _columns(pairs, (gaps.amax(0) <= 0).nonzero()[:, 0])
-
-
-def _columns(table: Tensor, index: Tensor) -> Tensor:
-    return table.gather(-1, index.expand(*table.shape[:-1], -1))
+    gaps = (columns(low, first) - columns(high, second)).maximum(columns(low, second) - columns(high, first))
+    return columns(pairs, (gaps.amax(0) <= 0).nonzero()[:, 0])
 
 
 def untangle(path: Sequence[Surface]) -> Surface:

@@ -89,10 +89,10 @@ def nearest(x: Tensor, y: Tensor) -> Tensor:
 
 def spread_order(points: Tensor, count: int) -> Tensor:
     """Indices of ``count`` of ``(N, D)`` points, each the farthest from those before: any prefix is an even sample."""
-    points = points.detach()
-    distance = torch.full_like(points[:, 0], torch.inf)
-    order = [(points - points.mean(0)).square().sum(-1).argmax(0, keepdim=True)]
+    rows = points.detach().mT.contiguous()
+    distance = torch.full_like(rows[0], torch.inf)
+    order = [(rows - rows.mean(1, keepdim=True)).square().sum(0).argmax(0, keepdim=True)]
     for _ in range(min(count, len(points)) - 1):
-        distance = distance.minimum((points - points[order[-1]]).square().sum(-1)).index_fill(0, order[-1], -1)
+        distance.clamp_max_((rows - rows.index_select(1, order[-1])).square_().sum(0)).index_fill_(0, order[-1], -1)
         order.append(distance.argmax(0, keepdim=True))
     return torch.cat(order)

@@ -44,9 +44,13 @@ class Pyramid:
         )
 
     def to(self, device: torch.device | str) -> Pyramid:
-        grids = [grid.with_data(self.values.new_zeros((), device=device).expand(grid.shape)) for grid in self.grids]
+        grids = [grid.with_data(self.to_places.new_zeros((), device=device).expand(grid.shape)) for grid in self.grids]
         tensors = {name: each.to(device) for name, each in vars(self).items() if isinstance(each, Tensor)}
         return replace(self, grids=grids, **tensors)
+
+    def halved(self) -> Pyramid:
+        """In half the memory. It reads the same to three digits."""
+        return replace(self, values=self.values.half())
 
     def places(self, points: Tensor) -> Tensor:
         """``(3, N)`` of ``(N, 3)`` points in RAS mm."""
@@ -67,7 +71,7 @@ class Pyramid:
     def read(self, indices: Tensor) -> Tensor:
         """``(..., C)`` values; differentiable in the voxels."""
         channels = [channel.index_select(0, indices.flatten()).view_as(indices) for channel in self.values]
-        return torch.stack(channels, -1) if len(channels) > 1 else channels[0][..., None]
+        return (torch.stack(channels, -1) if len(channels) > 1 else channels[0][..., None]).to(self.to_places.dtype)
 
     def lattice(self, points: Tensor, margin: float, spacing: float) -> Volume:
         """A grid of finest voxels about ``spacing`` mm apart, within ``margin`` mm of the box of some points."""

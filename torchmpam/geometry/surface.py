@@ -13,6 +13,11 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.transforms import transform_points
 
 
+def columns(table: Tensor, index: Tensor) -> Tensor:
+    """``table[..., index]``, by the fastest way."""
+    return table.gather(-1, index.expand(*table.shape[:-1], -1))
+
+
 class Topology:
     """The connectivity of ``(F, 3)`` faces, worked out once and shared by every surface that uses them."""
 
@@ -93,7 +98,7 @@ class Topology:
     def laplacian(self, values: Tensor) -> Tensor:
         """Σ over neighbours of (own value - neighbour's), for ``(..., V, C)`` values on a closed surface."""
         rows = values.mT
-        around = rows.gather(-1, self.neighbours.flatten().expand(*rows.shape[:-1], -1))
+        around = columns(rows, self.neighbours.flatten())
         return (rows[..., None, :] - around.unflatten(-1, self.neighbours.shape)).sum(-2).mT
 
     def smoothed(self, values: Tensor, share: float | Tensor = 1.0) -> Tensor:
@@ -147,13 +152,13 @@ class Surface:
 
     def face_elements(self) -> tuple[Tensor, Tensor]:
         """Each face's ``(..., F, 3)`` centre, and its ``(..., F, 3)`` normal, whose length is its area."""
-        a, b, c = (self.vertices.index_select(-2, corner) for corner in self.faces.unbind(-1))
-        return (a + b + c) / 3, torch.linalg.cross(b - a, c - a) / 2
+        a, b, c = columns(self.vertices.mT, self.topology.corners).chunk(3, -1)
+        return ((a + b + c) / 3).mT, (torch.linalg.cross(b - a, c - a, dim=-2) / 2).mT
 
     def normals(self) -> Tensor:
         """``(..., V, 3)`` outward unit normals, each the mean of its faces' by area."""
         corners, rows = self.topology.corners, self.vertices.mT
-        a, b, c = rows.gather(-1, corners.expand(*rows.shape[:-1], -1)).chunk(3, -1)
+        a, b, c = columns(rows, corners).chunk(3, -1)
         spread = torch.linalg.cross(b - a, c - a, dim=-2).tile(3)
         return F.normalize(
             torch.zeros_like(rows).scatter_add(-1, corners.expand_as(spread), spread).mT.contiguous(), dim=-1
@@ -161,8 +166,8 @@ class Surface:
 
     def edge_lengths(self) -> Tensor:
         """``(..., E)`` mm."""
-        start, end = (self.vertices.index_select(-2, index) for index in self.topology.edges.unbind(-1))
-        return (end - start).norm(dim=-1)
+        start, end = (columns(self.vertices.mT, index) for index in self.topology.edges.unbind(-1))
+        return (end - start).square().sum(-2).sqrt()
 
     def area(self) -> Tensor:
         """``(...,)`` mm²."""
@@ -176,6 +181,17 @@ class Surface:
     def radius(self) -> Tensor:
         """``(...,)`` radius of the ball of equal volume: the unit of most default lengths."""
         return (self.volume().abs() * 3 / (4 * torch.pi)) ** (1 / 3)
+
+
+class Still(Surface):
+    """A surface that several terms look at before it moves, and whose normals are therefore kept."""
+
+    def __init__(self, surface: Surface) -> None:
+        super().__init__(surface.vertices, surface.topology)
+        self._normals = surface.normals()
+
+    def normals(self) -> Tensor:
+        return self._normals
 
 
 class Meshes(Protocol):

@@ -1,7 +1,6 @@
 """Voxels that know where they are."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.errors import InputError
+from torchmpam.geometry.interpolation import Trilinear
 from torchmpam.geometry.transforms import homogeneous, transform_points
+
+_MANY_POINTS = 8000  # From here on, a CPU interpolates faster without grid_sample.
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,10 +79,13 @@ class Volume:
         matrix = homogeneous(torch.diag(2 / size), 1 / size - 1) @ self.affine.inverse()
         return matrix[[2, 1, 0]].to(self.data.device, non_blocking=True)
 
-    def _on_grid(self, points: Tensor) -> Tensor:
-        """``(3, N)`` of ``(..., 3)`` world points. A CPU is several times faster along long rows than across three."""
-        matrix = self._world_to_grid.to(points.dtype)
-        return torch.addmm(matrix[:, 3:], matrix[:, :3], points.movedim(-1, 0).reshape(3, -1))
+    @cached_property
+    def _world_to_voxels(self) -> Tensor:
+        return self.affine.inverse()[:3].to(self.data.device, non_blocking=True)
+
+    @cached_property
+    def _trilinear(self) -> Trilinear:
+        return Trilinear(self.channels)
 
     def millilitres(self) -> float:
         """The volume of a mask's non-zero voxels."""
@@ -109,7 +114,7 @@ class Volume:
 
     def contains(self, points: Tensor) -> Tensor:
         """``(...,)`` whether each of ``(..., 3)`` world points is in the field of view."""
-        return (self._on_grid(points).abs().amax(0) <= 1).view(points.shape[:-1])
+        return (_mapped(self._world_to_grid, points).abs().amax(0) <= 1).view(points.shape[:-1])
 
     def sample(self, points: Tensor, mode: str = "bilinear", padding: str = "border") -> Tensor:
         """Interpolate at ``(..., 3)`` world points; differentiable in the voxels and the points.
@@ -117,17 +122,17 @@ class Volume:
         Returns:
             ``(...,)`` values in the points' dtype, or ``(..., C)`` if the volume has channels.
         """
-        grid = self._on_grid(points).mT
-        voxels = self.channels.to(points.dtype)
-        # On a CPU, grid_sample gives each item of a batch to one thread, so deal the points into a batch.
-        parts = 1 if voxels.requires_grad or not voxels.is_cpu else math.gcd(len(grid), 2 * torch.get_num_threads())
-        batch = voxels.expand(parts, *voxels.shape)
-        values = _interpolated(batch, grid.view(parts, 1, 1, -1, 3), mode, padding)
-        return values.movedim(1, -1).reshape(points.shape[:-1] + self.data.shape[:-3])
+        is_many = self.data.is_cpu and points.numel() > 3 * _MANY_POINTS and not self.data.requires_grad
+        if (mode, padding) == ("bilinear", "border") and (is_many or self.data.dtype == torch.half):
+            values = self._trilinear(_mapped(self._world_to_voxels, points))
+        else:
+            grid = _mapped(self._world_to_grid, points).mT[None, None, None]
+            values = _interpolated(self.channels[None].to(points.dtype), grid, mode, padding)[0].flatten(1)
+        return values.mT.reshape(points.shape[:-1] + self.data.shape[:-3])
 
     def sample_each(self, points: Tensor) -> Tensor:
         """``(C, ...)`` each channel, interpolated at its own of ``(C, ..., 3)`` world points."""
-        grid = self._on_grid(points).mT.view(len(points), 1, 1, -1, 3)
+        grid = _mapped(self._world_to_grid, points).mT.view(len(points), 1, 1, -1, 3)
         values = _interpolated(self.channels[:, None].to(points.dtype), grid, "bilinear", "border")
         return values.view(points.shape[:-1])
 
@@ -202,6 +207,12 @@ def stacked_levels(pyramids: Sequence[Sequence[Volume]]) -> list[VolumeBatch]:
 def label_type(highest: int) -> torch.dtype:
     """That of a label map with values up to ``highest``."""
     return torch.uint8 if highest < 256 else torch.int32
+
+
+def _mapped(matrix: Tensor, points: Tensor) -> Tensor:
+    """``(3, N)`` of ``(..., 3)`` points, as a CPU is several times faster along long rows than across short ones."""
+    matrix = matrix.to(points.dtype)
+    return torch.addmm(matrix[:, 3:], matrix[:, :3], points.movedim(-1, 0).reshape(3, -1))
 
 
 def _interpolated(voxels: Tensor, grid: Tensor, mode: str, padding: str) -> Tensor:

@@ -7,7 +7,7 @@ from torchmpam.errors import InputError
 from torchmpam.geometry.distances import closest_points
 from torchmpam.geometry.precision import full_precision
 from torchmpam.geometry.resampling import filter_axes
-from torchmpam.geometry.surface import AnyMesh, Surface, map_meshes
+from torchmpam.geometry.surface import AnyMesh, Surface, columns, map_meshes
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
 
@@ -62,30 +62,30 @@ def _inside(surface: Surface, grid: Volume) -> Tensor:
     box = mask.in_memory_order().around(surface.vertices, 0.0)
     vertices = surface.vertices.detach().double()
     vertices = transform_points(box.affine.inverse().to(vertices), vertices) + vertices.new_tensor(_NUDGE)
-    triangles = vertices[surface.faces]
-    face, column = _covered_columns(triangles[..., :2], box.shape)
-
-    relative = triangles[face, :, :2] - column[:, None]
-    after, before = relative.roll(-1, 1), relative.roll(1, 1)
-    areas = after[..., 0] * before[..., 1] - after[..., 1] * before[..., 0]
-    hit = (areas > 0).all(1) | (areas < 0).all(1)
-    face, column, areas = face[hit], column[hit], areas[hit]
-    depth = (areas * triangles[face, :, 2]).sum(1) / areas.sum(1)
+    # The faces come last, as long rows are what a CPU is fast at.
+    corners = columns(vertices.mT, surface.topology.corners).view(3, 3, -1)
+    face, column = _covered_columns(corners[:2], box.shape)
+    corners = columns(corners, face)
+    x, y = corners[:2] - column[:, None]
+    areas = x.roll(-1, 0) * y.roll(1, 0) - y.roll(-1, 0) * x.roll(1, 0)
+    # A column that misses its face crosses it zero times.
+    signs = (areas.amin(0) > 0).to(torch.int8) - (areas.amax(0) < 0).to(torch.int8)
+    depth = ((areas * corners[2]).sum(0) / areas.sum(0)).nan_to_num_()
 
     crossings = torch.zeros((*box.shape[:2], box.shape[2] + 1), dtype=torch.int8, device=vertices.device)
-    first_voxel = depth.ceil().clamp(0, box.shape[2]).long()
-    crossings.index_put_((*column.unbind(1), first_voxel), areas[:, 0].sign().to(torch.int8), accumulate=True)
+    crossings.index_put_((*column, depth.ceil().clamp(0, box.shape[2]).long()), signs, accumulate=True)
     entering = -Surface(vertices, surface.topology).volume().sign().to(torch.int8)
     box.data.copy_(crossings.cumsum_(2).mul_(entering)[..., :-1] > 0)
     return mask.data
 
 
 def _covered_columns(triangles: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Every ``(N,)`` face and ``(N, 2)`` column of voxels such that the column is in the face's bounding box."""
+    """Every ``(N,)`` face and ``(2, N)`` column of voxels in its bounding box, of ``(xy, 3, F)`` triangles."""
     low = triangles.amin(1).ceil().clamp_min(0).long()
-    high = triangles.amax(1).floor().minimum(triangles.new_tensor(shape[:2]) - 1).long()
+    high = triangles.amax(1).floor().minimum(triangles.new_tensor(shape[:2])[:, None] - 1).long()
     size = (high - low + 1).clamp_min(0)
-    counts = size.prod(1)
+    counts = size[0] * size[1]
     face = torch.repeat_interleave(counts)
-    within = torch.arange(len(face), device=face.device) - (counts.cumsum(0) - counts)[face]
-    return face, low[face] + torch.stack([within // size[face, 1], within % size[face, 1]], 1)
+    x, y, width, first = columns(torch.stack([*low, size[1], counts.cumsum(0) - counts]), face)
+    within = torch.arange(len(face), device=face.device) - first
+    return face, torch.stack([x + within // width, y + within % width])

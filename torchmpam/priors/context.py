@@ -111,12 +111,13 @@ class ContextModel(nn.Module):
         """Interpret ``(N, L, P, C)`` intensities."""
         config, values = self.reading.config, readings.mT
         centred = values - (mean := values.mean(-1, keepdim=True))
-        variance = centred.square().mean(-1, keepdim=True) + _FLAT
+        variance = (centred * centred).mean(-1, keepdim=True) + _FLAT
         features: Sequence[Tensor] = [centred * variance.rsqrt() if config.standardised else values]
         if config.likeness:
             # The finest level is too noisy to say what the point's own tissue is.
             own = values[:, min(1, config.levels - 1), None, :, :1]
-            features = [*features, 2 / (1 + 8 * (values - own).square()) - 1, mean, variance.log()]
+            likeness = (values - own).square().add_(1 / 8).reciprocal().mul(1 / 4).sub_(1)
+            features = [*features, likeness, mean, variance.log()]
         with torch.autocast(values.device.type, torch.bfloat16, _has_bfloat16(values)):
             hidden = self.network[:-1](torch.cat(list(features), -1).mT.flatten(1))
         output = self.network[-1](hidden.to(values.dtype))
@@ -128,6 +129,10 @@ class ContextModel(nn.Module):
         offsets = nn.functional.pad(self.constellation.flatten(0, 1), (0, 1), value=1.0)
         maps = torch.cat([linear, pyramid.places(points)[..., None]], -1)
         return (maps @ offsets.mT).unflatten(-1, self.constellation.shape[:2])
+
+    def read(self, pyramid: Pyramid, points: Tensor, warps: Tensor) -> Tensor:
+        """``(N, L, P, C)`` the intensities at those :meth:`places`."""
+        return pyramid.read(pyramid.indices(self.places(pyramid, points, warps)))
 
     def survey(self, pyramid: Pyramid, points: Tensor, warp: Tensor | None = None) -> Whereabouts:
         """What and where ``(..., 3)`` points are; differentiable in the voxels.
@@ -141,7 +146,7 @@ class ContextModel(nn.Module):
         shape, count = points.shape[:-1], _CPU_POINTS if points.is_cpu else _GPU_POINTS
 
         def ask(points: Tensor, warps: Tensor) -> tuple[Tensor, ...]:
-            return tuple(self(pyramid.read(pyramid.indices(self.places(pyramid, points, warps)))))
+            return tuple(self(self.read(pyramid, points, warps)))
 
         run = partial(recomputed, ask)
         parts = points.reshape(-1, 3).split(count), warp.expand(*shape, 3, 3).reshape(-1, 3, 3).split(count)

@@ -31,6 +31,7 @@ class ReferenceConfig(Settings):
         rounds: How often it is registered to the cases and replaced by their mean.
         round_cases: The most cases in one round; the mean of more hardly differs.
         round_levels: How many of the coarsest currents levels a round uses.
+        round_iterations: And how many steps it takes at each, at most.
         currents: The registration.
     """
 
@@ -40,6 +41,7 @@ class ReferenceConfig(Settings):
     rounds: int = 2
     round_cases: int = 8
     round_levels: int = 3
+    round_iterations: int = 8
     currents: CurrentsConfig = field(default_factory=CurrentsConfig)
 
     may_be_zero = ("rounds",)
@@ -75,7 +77,11 @@ def build_reference(
     Its vertices are in farthest-point order, so the first n of them are an even sample for coarse work.
     """
     config = config or ReferenceConfig()
-    coarse = replace(config, currents=replace(config.currents, widths=config.currents.widths[: config.round_levels]))
+    widths, steps = (
+        config.currents.widths[: config.round_levels],
+        min(config.currents.iterations, config.round_iterations),
+    )
+    coarse = replace(config, currents=replace(config.currents, widths=widths, iterations=steps))
     radius = torch.stack([surface.radius() for surface in surfaces]).mean()
     reference = _most_typical(surfaces)
     vertices = len(reference.vertices)

@@ -22,10 +22,10 @@ SMALL = AtlasConfig(
     reference=ReferenceConfig(vertices=1000, rounds=1, currents=CurrentsConfig(widths=(0.6, 0.3, 0.15), iterations=12)),
     shape=ShapeConfig(smooth_modes=60),
     clustered_cases=2,
-    appearance=AppearanceConfig(modes=16, rank=3),
+    appearance=AppearanceConfig(modes=16),
     context=ContextConfig(cell=0.06, levels=5, probes=32, hidden=128),
     tuning=TuningConfig(steps=300, cases=3, rays=40, points=160),
-    segmentation=SegmentationConfig(region=RegionConfig(points=9000, first_points=9000)),
+    segmentation=SegmentationConfig(region=RegionConfig(first_points=9000)),
 )
 """Enough for the synthetic anatomy, in a fraction of the time."""
 

@@ -37,7 +37,7 @@ def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> list[Case
     run, size = _Run(job, atlases), job.batch or (1 if default_device() == "cpu" else _GPU_BATCH)
     names = run.names
     batches = [names[first : first + size] for first in range(0, len(names), size)]
-    with run.ledger.running(), ThreadPoolExecutor(size) as reader:
+    with run.ledger.running(), ThreadPoolExecutor(size) as reader, run.writer:
 
         def read(index: int) -> dict[str, Future[Inputs]]:
             return {name: reader.submit(run.files.read, name) for batch in batches[index : index + 1] for name in batch}
@@ -49,6 +49,7 @@ def segment_scans(job: SegmentingJob, for_each: ForEach = silently) -> list[Case
             run.process(pending.pop(0))
 
         for_each(work, range(len(batches)), "Refining" if job.predictions else "Segmenting")
+        run.finish_writing()
     return [run.cards[name] for name in run.ledger.names]
 
 
@@ -57,6 +58,8 @@ class _Run:
         self.job, self.atlases, self.files = job, atlases, InputFiles(job, atlases)
         self.ledger, self.overwrite = Ledger(job.out, list(self.files.scans), job.shard), job.overwrite or job.resume
         self.cards: dict[str, CaseCard] = {}
+        self.writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
         for name in self.ledger.names if job.resume else ():
             if card := self.ledger.finished(name, partial(self.files.fingerprint, name)):
                 self.cards[name] = card
@@ -68,8 +71,9 @@ class _Run:
         self.ledger.check(planned, self.overwrite, self.files.paths())
 
     def process(self, batch: Mapping[str, Future[Inputs]]) -> None:
-        """Fit and write a batch. A failure to write ends the run, with all earlier results whole."""
+        """Fit a batch, which is written while the next is fitted. A failure to write ends the run."""
         outcome = self._outcome(batch)
+        self.finish_writing()
         if isinstance(outcome, str):
             for name, inputs in batch.items():
                 if len(batch) > 1:  # One at a time, the others are spared.
@@ -78,8 +82,16 @@ class _Run:
                     self.cards[name] = CaseCard(name, error_record(outcome))
                     self.ledger.add_failure(self.cards[name])
             return
-        for (name, inputs), results in zip(batch.items(), outcome[0], strict=True):
-            self._write(name, inputs.result(), results, outcome[1] / len(batch))
+
+        def write(results: Sequence[Segmentation], seconds: float) -> None:
+            for (name, inputs), result in zip(batch.items(), results, strict=True):
+                self._write(name, inputs.result(), result, seconds / len(batch))
+
+        self._writing = self.writer.submit(write, *outcome)
+
+    def finish_writing(self) -> None:
+        if self._writing:
+            self._writing.result()
 
     def _outcome(self, batch: Mapping[str, Future[Inputs]]) -> tuple[list[Segmentation], float] | str:
         """Each case's results and the seconds that all took, or else what went wrong."""

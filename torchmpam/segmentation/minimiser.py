@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchmpam.geometry.surface import Surface
+from torchmpam.geometry.surface import Still, Surface
 from torchmpam.priors.terms import BoundTerm, Deformation, LocalEnergy, Search, total_energy
 
 # Tried as one batch at each descent. The small ones serve terms that do not give their stiffness.
@@ -22,7 +22,8 @@ def minimise(deformation: Deformation, terms: Sequence[BoundTerm], searches: Seq
     parameters = deformation.start
     surface, lengths = deformation.surface(parameters), parameters.new_tensor(_STEP_LENGTHS)
     for search in searches:
-        parameters = _descend(deformation, surface, total_energy(terms, surface, search), parameters, lengths)
+        still = Still(surface)
+        parameters = _descend(deformation, still, total_energy(terms, still, search), parameters, lengths)
         surface = deformation.surface(parameters)
         yield surface
 

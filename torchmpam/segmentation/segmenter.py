@@ -1,7 +1,8 @@
 """The whole search: where the anatomy is, how its structures lie, each surface from coarse to fine, and the verdict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from torchmpam.priors.appearance.region import Region, lift
 from torchmpam.priors.contact import Contact
 from torchmpam.priors.shape.thickness import Thickness
 from torchmpam.priors.terms import BoundTerm, side_by_side
+from torchmpam.progress import in_threads, silently
 from torchmpam.segmentation import verdict
 from torchmpam.segmentation.beliefs import Beliefs
 from torchmpam.segmentation.counting import leads, row_odds
@@ -97,20 +99,19 @@ class Segmenter:
             beliefs, maps = self._sought(pyramid, next(iter(starts.values())).vertices.mean(0) if starts else near)
             surfaces = [starts.get(index, each) for index, each in enumerate(arrangement.surfaces(references, maps))]
         beliefs = beliefs.expecting(arrangement, arrangement.maps(references, surfaces))
-        return [self._attempt(index, volume, beliefs, each, index in starts) for index, each in enumerate(surfaces)]
+        return self._each(lambda index: self._attempt(index, volume, beliefs, surfaces[index], index in starts))
 
     def advance(self, scans: Sequence[Attempts], stages: Sequence[Stage]) -> list[Attempts]:
         """The attempts after more stages. Scans are a batch, and structures see each other as each stage begins."""
         for stage in stages if scans else ():
-            contacts, advanced = [self._contacts(attempts) for attempts in scans], []
-            for index, (structure, *attempts) in enumerate(zip(self.structures, *scans, strict=True)):
-                own = [[*each.terms, *others[index]] for each, others in zip(attempts, contacts, strict=True)]
-                terms: list[BoundTerm] = [self.view(index, attempts), self._thickness(structure), *side_by_side(own)]
-                start = stacked([attempt.surface for attempt in attempts])
-                priors = structure.shape_prior, structure.appearance_prior.sampling
-                advanced.append(_extended(attempts, list(run_stages(start, [stage], *priors, terms, self.config))))
+            advance = partial(self._advanced, scans, list(map(self._contacts, scans)), stage)
+            # A user's term may keep state, so it is never called from two threads.
+            advanced = self._each(advance, in_turn=any(each.terms for attempts in scans for each in attempts))
             scans = [list(attempts) for attempts in zip(*advanced, strict=True)]
         return list(scans)
+
+    def judge_all(self, attempts: Attempts) -> list[Fit]:
+        return self._each(lambda index: self.judge(index, attempts[index]))
 
     def judge(self, index: int, attempt: Attempt) -> Fit:
         """Free a structure's surface of self-intersections, and weigh it."""
@@ -141,6 +142,24 @@ class Segmenter:
         region = Region(odds, lifts, self._cell(index), self.config.region)
         levels, up = stacked_levels([each.levels for each in attempts]), [each.beliefs.warp[:, 2] for each in attempts]
         return View(self.structures[index].appearance_prior, levels, F.normalize(torch.stack(up), dim=-1), region)
+
+    def _each[Result](self, work: Callable[[int], Result], in_turn: bool = False) -> list[Result]:
+        """Of each structure's number. Where no gradient is recorded, a CPU's threads take a structure each."""
+        numbers = range(len(self.structures))
+        if in_turn or torch.is_grad_enabled() or not self.arrangement.poses.is_cpu:
+            return list(map(work, numbers))
+        return in_threads(silently)(torch.no_grad()(work), numbers, "")
+
+    def _advanced(
+        self, scans: Sequence[Attempts], contacts: Sequence[list[list[BoundTerm]]], stage: Stage, index: int
+    ) -> list[Attempt]:
+        """One structure's attempt in each scan, after a stage."""
+        structure, attempts = self.structures[index], [each[index] for each in scans]
+        own = [[*each.terms, *others[index]] for each, others in zip(attempts, contacts, strict=True)]
+        terms: list[BoundTerm] = [self.view(index, attempts), self._thickness(structure), *side_by_side(own)]
+        start = stacked([attempt.surface for attempt in attempts])
+        priors = structure.shape_prior, structure.appearance_prior.sampling
+        return _extended(attempts, list(run_stages(start, [stage], *priors, terms, self.config)))
 
     def _sought(self, pyramid: Pyramid, near: Tensor | None) -> tuple[Beliefs, Tensor]:
         """The beliefs and the bodies' maps, at whichever of the voted poses gives the least energy."""

@@ -1,21 +1,18 @@
 """The random changes by which a few training scans stand for many patients and scanners."""
 
-import math
-import random
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchmpam.geometry.volume import Volume
 from torchmpam.settings import Settings
 from torchmpam.training.cases import StructureCase
+from torchmpam.training.draws import Draws
 
 LESION_RADII = 0.15, 0.5  # In organ radii.
 DARKEST_LESION = 1.5  # In quarters of the window below the organ: a cyst in an enhanced kidney.
-
-_TABLE = 2**21
 
 
 @dataclass(frozen=True)
@@ -74,58 +71,34 @@ class AugmentationConfig(Settings):
         return replace(self, severity=factor * self.severity, mixing=factor * self.mixing)
 
 
-class Draws:
-    """Seeded random numbers that are the same on every device, and must not be changed in place.
-
-    Each draw is a stretch of one long table, which costs neither arithmetic nor a transfer.
-    """
-
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self.device, self._starts = device, random.Random(seed)
-
-    def normal(self, *shape: int) -> Tensor:
-        return self._stretch(torch.randn, shape)
-
-    def uniform(self, *shape: int) -> Tensor:
-        return self._stretch(torch.rand, shape)
-
-    def index(self, size: int, count: int) -> Tensor:
-        return (self.uniform(count) * size).long()
-
-    def _stretch(self, draw: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
-        start, count = self._starts.randrange(_TABLE), math.prod(shape)
-        return _table(draw, _TABLE * (2 + count // _TABLE), self.device)[start : start + count].view(shape)
-
-
-@cache
-def _table(draw: Callable[..., Tensor], size: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return draw(size, generator=torch.Generator().manual_seed(int(draw is torch.rand)), dtype=torch.float32).to(
-            device
-        )
-
-
-def with_lesions(
-    values: Tensor, places: Tensor, vertex: Tensor, case: StructureCase, step: float, share: float, draws: Draws
-) -> Tensor:
-    """Paste a dark ball into the organ, just under the ``(N,)`` vertex, for the first ``share`` of a case's rays.
+class Lesions(NamedTuple):
+    """Dark balls to paste into an organ, each just under a vertex.
 
     Few training sets have a cyst or a tumour, and without one, its inner edge passes for the organ's.
-
-    Args:
-        values: ``(N, L, C)`` intensities along the rays.
-        places: ``(N, L, 3)`` where they were read, ``step`` mm apart.
     """
-    if not (count := min(math.ceil(share * len(values)), len(values))):
-        return values
-    places, vertex, (least, most) = places[:count], vertex[:count], LESION_RADII
-    radii = case.radius * (least + (most - least) * draws.uniform(count, 1))
-    offsets = 0.3 * draws.normal(count, 3) - draws.uniform(count, 1) * case.normals[vertex]
-    centres = case.surface.vertices[vertex] + radii * offsets
-    depths = radii - (places - centres[:, None]).norm(dim=-1)
-    cover = (2 * depths / step).sigmoid() * case.mask.sample(places)
-    lesions = (case.organ[vertex] - DARKEST_LESION * draws.uniform(count, 1)).clamp_min(-2)
-    return torch.cat([values[:count].lerp(lesions[:, None], cover[..., None]), values[count:]])
+
+    centres: Tensor
+    """``(N, 3)``"""
+    radii: Tensor
+    """``(N, 1)``"""
+    values: Tensor
+    """``(N, C)``"""
+
+    @classmethod
+    def under(cls, vertex: Tensor, case: StructureCase, draws: Draws) -> Lesions:
+        count, (least, most) = len(vertex), LESION_RADII
+        radii = case.radius * (least + (most - least) * draws.uniform(count, 1))
+        offsets = 0.3 * draws.normal(count, 3) - draws.uniform(count, 1) * case.normals[vertex]
+        values = (case.organ[vertex] - DARKEST_LESION * draws.uniform(count, 1)).clamp_min(-2)
+        return cls(case.surface.vertices[vertex] + radii * offsets, radii, values)
+
+    def pasted(self, values: Tensor, places: Tensor, mask: Volume, step: float) -> Tensor:
+        """``(M, L, C)`` intensities at ``(M, L, 3)`` places ``step`` mm apart, with one in each of the first N rows."""
+        if not (count := len(self.radii)):
+            return values
+        depths = self.radii - (places[:count] - self.centres[:, None]).square().sum(-1).sqrt()
+        cover = (2 / step * depths).sigmoid() * mask.sample(places[:count])
+        return torch.cat([values[:count].lerp(self.values[:, None], cover[..., None]), values[count:]])
 
 
 def wash_out(values: Tensor, organs: Tensor, config: AugmentationConfig, draws: Draws) -> tuple[Tensor, Tensor]:
@@ -133,7 +106,7 @@ def wash_out(values: Tensor, organs: Tensor, config: AugmentationConfig, draws: 
     chance, depth, strength = draws.uniform(3, *organs.shape)
     knee, strength = organs - 1.3 * depth, (0.4 + 0.45 * strength) * (chance < config.washout)
     values, organs = (
-        each - strength * (each - knee).relu() * (4 * (2 - each)).clamp(0, 1) for each in (values, organs)
+        each.addcmul((each - knee).relu_().mul_((2 - each).clamp_(0, 0.25)), -4 * strength) for each in (values, organs)
     )
     return values, organs
 
@@ -144,6 +117,8 @@ def vary_intensities(
     """Another gain, bias, tone curve and noise level for each item of an ``(N, ..., C)`` batch."""
     gain, bias, bend, phase, noise = draws.normal(5, len(values), *[1] * (values.ndim - 2), values.shape[-1])
     gain, bias, bend = severity * gain, severity * bias, severity * bend
-    values = values + config.bend * bend * ((2 * values + 3 * phase).sin() - (3 * phase).sin())
-    noise = config.noise * noise * (draws.uniform(*values.shape) - 0.5) * 12**0.5
-    return values * (config.gain * gain).exp() + config.bias * bias + noise
+    gain, bend, phase, noise = (config.gain * gain).exp(), config.bend * bend, 3 * phase, config.noise * 12**0.5 * noise
+    bent = values.addcmul(bend, phase.add(values, alpha=2).sin_()).mul_(gain)
+    return bent.addcmul_(noise, draws.uniform(*values.shape)).add_(
+        config.bias * bias - gain * bend * phase.sin() - noise / 2
+    )

@@ -163,8 +163,8 @@ class Builder:
 
 def _summary(name: str, value: int, pairs: Sequence[tuple[StructureCase, Survey]]) -> StructureSummary:
     def dice(case: StructureCase) -> float:
-        inside = surface_to_mask(case.surface, case.mask).data
-        return float(2 * case.mask.data[inside].sum() / (inside.sum() + case.mask.data.sum()))
+        inside, label = surface_to_mask(case.surface, case.mask).data, case.mask.data.float()
+        return float(2 * label[inside].sum() / (inside.sum() + label.sum()))
 
     clustered = [survey.posteriors for _, survey in pairs if survey.posteriors.shape[1]]
     summary = StructureSummary(name, value, len(pairs), sum(each.shape[1] for each in clustered))

@@ -39,7 +39,7 @@ class Movable:
 
 @dataclass(frozen=True)
 class StructureCase(Movable):
-    """One structure of a case, for its appearance prior."""
+    """One structure of a case, for its appearance prior. Its voxels are in half precision."""
 
     levels: list[Volume]
     """The prior's pyramid around it, coarsest first."""
@@ -54,23 +54,25 @@ class StructureCase(Movable):
     radius: float
     organ: Tensor
     """``(V, C)`` the structure's own intensity at each vertex."""
+    fingerprint: float
 
     @classmethod
     def prepare(cls, scan: Scan, label: Label, surface: Surface, sampling: Sampling) -> StructureCase:
-        levels, radius = sampling.pyramid(scan, surface), float(surface.radius())
+        levels, radius, rays = sampling.pyramid(scan, surface), float(surface.radius()), sampling.config.rays
 
         def near(volume: Volume) -> Volume:
             margin = radius / 5 + float(volume.spacing.max())
             return downsample(volume.around(surface.vertices, margin), 0.7 * sampling.steps[-1])
 
+        mask, ignored = near(label.mask), label.ignored and near(label.ignored).to(torch.half)
         organ = organ_intensity(levels[0], surface, sampling.normalisation.by_scan)
-        return cls(
-            levels, near(label.mask), label.ignored and near(label.ignored), surface, surface.normals(), radius, organ
-        )
-
-    def known(self, points: Tensor) -> Tensor:
-        """``(...,)`` from 0 to 1: how far the label at ``(..., 3)`` points was drawn."""
-        return torch.ones_like(points[..., 0]) if self.ignored is None else 1 - self.ignored.sample(points)
+        fingerprint = float(mask.data.sum() * levels[0].data.square().mean())
+        reach = 2 * rays.reach + max(rays.inward, rays.outward)
+        levels = [
+            level.around(surface.vertices, reach * step).to(torch.half)
+            for level, step in zip(levels, sampling.steps, strict=True)
+        ]
+        return cls(levels, mask.to(torch.half), ignored, surface, surface.normals(), radius, organ, fingerprint)
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class ContextCase(Movable):
             classes = classes.with_data(classes.data.masked_fill(mask.data, value)) if mask else classes
         grid = pyramid.grids[0]
         return cls(
-            pyramid,
+            pyramid.halved(),
             classes=torch.cat([resample_mask(classes, level).data.flatten() for level in pyramid.grids]),
             meanings=meanings,
             inner=torch.stack(inner),
@@ -129,9 +131,7 @@ class TuningCase(Movable):
     @property
     def fingerprint(self) -> float:
         """A number that differs for other features or a clearly different label."""
-        return sum(
-            float(each.mask.data.sum() * each.levels[0].data.square().mean()) for each in self.structures.values()
-        )
+        return sum(each.fingerprint for each in self.structures.values())
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class TuningConfig(Settings):
 
     steps: int | None = None
     cases: int = 4
-    rays: int = 80
+    rays: int = 56
     points: int = 192
     appearance_rate: float = 0.04
     context_rate: float = 0.004

@@ -23,16 +23,19 @@ from torchmpam.io import Case
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.migrations import update_checkpoint
 from torchmpam.metrics import dice
+from torchmpam.priors.appearance.mpam import MPAM
 from torchmpam.priors.appearance.prior import View
 from torchmpam.progress import ForEach, in_threads, silently
 from torchmpam.segmentation.verdict import boundary_sign
-from torchmpam.training.augmentation import Draws
+from torchmpam.training.augmentation import AugmentationConfig
 from torchmpam.training.building import Builder, Layout
 from torchmpam.training.cache import Cache
 from torchmpam.training.cases import CaseMaker, ContextCase, StructureCase, TuningCase
 from torchmpam.training.config import AtlasConfig
 from torchmpam.training.data import ScanDataModule
-from torchmpam.training.objectives import boundary_loss, context_loss
+from torchmpam.training.draws import Draws, random_numbers
+from torchmpam.training.gradients import Gradients, Part
+from torchmpam.training.objectives import boundary_losses, context_loss
 from torchmpam.training.schedule import Schedule
 from torchmpam.training.unlabelled import Sighting, as_case, scans_of_round, sighting
 
@@ -133,27 +136,13 @@ class AtlasModule(LightningModule):
             self._look_at_unlabelled(phase)
 
     def training_step(self, batch: int, index: int) -> Tensor:
-        tuning, atlas, unlabelled = self.config.tuning, self.atlas, self.config.unlabelled
-        draw = self.global_step * self.trainer.world_size + self.global_rank
-        draws = Draws(self.config.seed * 1_000_003 + draw, self.device)
-        sweep, turn = divmod(self.global_step, len(atlas.structures))
-        prior, own = atlas.structures[turn].appearance_prior, _having(self.cases, turn)
-        is_ct = not atlas.context.reading.normalisation.by_scan
-        with full_precision():
-            others = _in_turn(self.unlabelled_cases, self._unlabelled_count(), draw)
-            cases = [*(case.context for case in _in_turn(self.cases, tuning.cases - len(others), draw)), *others]
-            augmentation = tuning.augmentation.suited(len(self.cases), is_ct)
-            augmentation = augmentation.milder(unlabelled.severity ** (len(others) / unlabelled.cases))
-            losses = {"context": context_loss(atlas.context, cases, tuning.points, augmentation, draws)}
-            augmentation = tuning.augmentation.suited(len(own), is_ct)
-            own = _in_turn(own, tuning.cases, sweep * self.trainer.world_size + self.global_rank)
-            for scale in range(len(prior.sampling.steps) if prior.is_tuned else 0):
-                losses[f"boundary_{scale}"] = boundary_loss(prior, scale, own, tuning.rays, augmentation, draws)
-        self.log_dict(losses)
+        parts = [part for part in (self._context_part(), self._boundary_part()) if part.parameters]
+        losses, total = self._gradients(parts)
+        self.log_dict({f"boundary_{n - 1}" if n else "context": loss for n, loss in enumerate(losses)})
         self.trainer.should_stop |= self.global_step + 1 >= self.total_steps
         # DDP waits for a gradient of every parameter.
         resting = [0 * each.sum() for each in self._resting()] if isinstance(self.trainer.strategy, DDPStrategy) else []
-        return torch.stack([*losses.values(), *resting]).sum()
+        return torch.stack([total, *resting]).sum()
 
     def validation_step(self, batch: int, index: int) -> None:
         if self.data.validation_cases and (scores := self._validate()):
@@ -218,6 +207,31 @@ class AtlasModule(LightningModule):
         schedule = Schedule(first, replace(self.config.unlabelled, rounds=self.rounds))
         return replace(schedule, first=max(first, math.ceil(first * at_least / schedule.steps)))
 
+    def _context_part(self) -> Part:
+        tuning, context, unlabelled = self.config.tuning, self.atlas.context, self.config.unlabelled
+        draw = self.global_step * self.trainer.world_size + self.global_rank
+        others = _in_turn(self.unlabelled_cases, self._unlabelled_count(), draw)
+        cases = [*(case.context for case in _in_turn(self.cases, tuning.cases - len(others), draw)), *others]
+        changes = self._augmentation(len(self.cases)).milder(unlabelled.severity ** (len(others) / unlabelled.cases))
+
+        def losses(draws: Draws) -> Tensor:
+            return context_loss(context, cases, tuning.points, changes, draws)[None]
+
+        return Part(context, losses, self._numbers("context"), tuple(map(id, cases)))
+
+    def _boundary_part(self) -> Part:
+        tuning, (sweep, turn) = self.config.tuning, divmod(self.global_step, len(self.atlas.structures))
+        prior, own = self.atlas.structures[turn].appearance_prior, _having(self.cases, turn)
+        cases = _in_turn(own, tuning.cases, sweep * self.trainer.world_size + self.global_rank)
+        losses = partial(boundary_losses, prior, cases, tuning.rays, self._augmentation(len(own)))
+        return Part(prior, losses, self._numbers("boundary"), tuple(map(id, cases)) if type(prior) is MPAM else None)
+
+    def _augmentation(self, cases: int) -> AugmentationConfig:
+        return self.config.tuning.augmentation.suited(cases, not self.atlas.context.reading.normalisation.by_scan)
+
+    def _numbers(self, purpose: str) -> Tensor:
+        return random_numbers(f"{self.config.seed} {self.global_step} {self.global_rank} {purpose}", self.device)
+
     def _unlabelled_count(self) -> int:
         """Of a step's cases. A few unlabelled ones count for no more than as many labelled ones."""
         count, others = self.config.tuning.cases, len(self.unlabelled_cases)
@@ -267,6 +281,7 @@ class AtlasModule(LightningModule):
 
     def _prepare_unlabelled(self) -> None:
         maker, self.unlabelled_cases = CaseMaker.of(self.atlas), []
+        self._gradients = Gradients()  # What it has recorded reads the cases that were there.
 
         def prepare(seen: Sighting) -> ContextCase:
             scan = self.data.read_scan(self.data.unlabelled[seen.name])

@@ -1,5 +1,6 @@
 """The losses by which an appearance prior learns to find a boundary, and the context network an anatomy."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,13 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.geometry.pairwise import nearest
-from torchmpam.geometry.volume import VolumeBatch
+from torchmpam.geometry.profiles import sample_profiles
+from torchmpam.geometry.volume import Volume, VolumeBatch
 from torchmpam.priors import AppearancePrior, ContextModel
 from torchmpam.priors.appearance.outline import mask_endings
 from torchmpam.priors.appearance.prior import Rays
 from torchmpam.registration.gmm import spread_of
-from torchmpam.training.augmentation import AugmentationConfig, Draws, vary_intensities, wash_out, with_lesions
+from torchmpam.training.augmentation import AugmentationConfig, Lesions, vary_intensities, wash_out
 from torchmpam.training.cases import ContextCase, StructureCase
+from torchmpam.training.draws import Draws
 from torchmpam.training.patients import imagined
 
 _PLACES = 500  # The reference's first vertices are an even sample of it.
@@ -24,36 +27,45 @@ _MARGIN = 0.1
 _NAMING_WEIGHT = 4.0  # Of which structure a point is in, against where it is.
 
 
-def boundary_loss(
-    prior: AppearancePrior,
-    scale: int,
-    cases: Sequence[StructureCase],
-    count: int,
-    config: AugmentationConfig,
-    draws: Draws,
+def boundary_losses(
+    prior: AppearancePrior, cases: Sequence[StructureCase], count: int, config: AugmentationConfig, draws: Draws
 ) -> Tensor:
-    """The cross-entropy of where the label ends, along ``count`` rays a case that start off the surface."""
-    reach, step = prior.sampling.config.rays.reach, prior.sampling.steps[scale]
-    margin = _MARGIN * prior.sampling.steps[-1]
-    parts = []
-    for case in cases:
-        vertex = draws.index(len(case.normals), count)
-        normals = F.normalize(case.normals[vertex] + config.tilt * draws.normal(count, 3), dim=-1)
-        # Most rays hold the boundary; the tails teach the modes to say which way it lies.
-        away = 0.6 * reach * step * draws.normal(count, 1) * (1 + 2 * (draws.uniform(count, 1) < 0.1))
-        points = case.surface.vertices[vertex] + away * normals + step * draws.normal(count, 3)
-        directions = normals * (config.stretch * draws.normal(count, 1)).exp()
-        endings = mask_endings(case.mask, points - margin * normals, directions, step, reach)
-        endings = endings if case.ignored is None else endings * _drawn(case, points, directions, step, reach)
-        parts.append((points, directions, vertex, case.organ[vertex], endings))
-    points, directions, vertices, organ, truth = map(torch.cat, zip(*parts, strict=True))
-    slipped = prior.vertices[vertices] + config.slip * spread_of(prior.vertices) * draws.normal(*points.shape)
-    level = _Varied([case.levels[scale] for case in cases], cases, vertices, organ, step, config, draws)
-    rays = Rays(points, directions, nearest(slipped, prior.vertices[:_PLACES]), organ)
-    predicted = prior.probabilities(level, scale, rays, reach)
-    return (
-        -(F.pad(truth, [(predicted.shape[-1] - truth.shape[-1]) // 2] * 2) * (predicted + 1e-20).log()).sum(-1).mean()
-    )
+    """``(S,)`` each scale's cross-entropy of where the label ends, on ``count`` rays a case that start off the surface.
+
+    The scales share no parameter, so the same draws serve all.
+    """
+    sampling, reach, shape = prior.sampling, prior.sampling.config.rays.reach, (len(cases), count)
+    vertices = draws.index(len(prior.vertices), math.prod(shape)).view(shape)
+    parts = [
+        (each.surface.vertices[own], each.normals[own], each.organ[own])
+        for each, own in zip(cases, vertices, strict=True)
+    ]
+    origins, normals, organ = map(torch.stack, zip(*parts, strict=True))
+    normals = F.normalize(normals + config.tilt * draws.normal(*shape, 3), dim=-1)
+    directions = normals * (config.stretch * draws.normal(*shape, 1)).exp()
+    # Most rays hold the boundary; the tails teach the modes to say which way it lies.
+    away = 0.6 * reach * draws.normal(*shape, 1) * (1 + 2 * (draws.uniform(*shape, 1) < 0.1))
+    away = away * normals + draws.normal(*shape, 3)
+    points = torch.stack([origins + step * away for step in sampling.steps], 1)
+    strides = torch.stack([step * directions for step in sampling.steps], 1)
+    inner = points - _MARGIN * sampling.steps[-1] * normals[:, None]
+    truth = mask_endings(VolumeBatch([case.mask for case in cases]), inner, strides, 1.0, reach)
+    for case, own, starts, along in zip(cases, truth, points, strides, strict=True):
+        if case.ignored is not None:
+            own *= _drawn(case.ignored, starts, along, reach)
+
+    slipped = prior.vertices[vertices] + config.slip * spread_of(prior.vertices) * draws.normal(*shape, 3)
+    places, struck = nearest(slipped.flatten(0, 1), prior.vertices[:_PLACES]), math.ceil(config.lesions * count)
+    lesions = [Lesions.under(own[:struck], case, draws) for case, own in zip(cases, vertices, strict=True)]
+    directions, organ, losses = directions.flatten(0, 1), organ.flatten(0, 1), []
+    for scale, step in enumerate(sampling.steps):
+        level = _Varied([case.levels[scale] for case in cases], cases, lesions, organ, step, config, draws)
+        predicted = prior.probabilities(
+            level, scale, Rays(points[:, scale].flatten(0, 1), directions, places, organ), reach
+        )
+        wanted = F.pad(truth[:, scale].flatten(0, 1), [(predicted.shape[-1] - truth.shape[-1]) // 2] * 2)
+        losses.append(-(wanted * (predicted + 1e-20).log()).sum(-1).mean())
+    return torch.stack(losses)
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,7 @@ class _Varied(VolumeBatch):
     """The cases' levels as one, in which each of N rays, a case at a time, sees a scan that is changed its own way."""
 
     cases: Sequence[StructureCase]
-    vertices: Tensor
+    lesions: Sequence[Lesions]
     organ: Tensor
     step: float
     config: AugmentationConfig
@@ -69,21 +81,22 @@ class _Varied(VolumeBatch):
 
     def sample(self, points: Tensor) -> Tensor:
         config, draws, organ = self.config, self.draws, self.organ[:, None]
-        shares = (each.chunk(len(self.cases)) for each in (points.reshape(len(points), -1, 3), self.vertices))
+        shares = points.reshape(len(points), -1, 3).chunk(len(self.cases))
         values = [
-            with_lesions(level.sample(places), places, vertex, case, self.step, config.lesions, draws)
-            for level, case, places, vertex in zip(self.volumes, self.cases, *shares, strict=True)
+            lesions.pasted(level.sample(places), places, case.mask, self.step)
+            for level, case, lesions, places in zip(self.volumes, self.cases, self.lesions, shares, strict=True)
         ]
         washed, own = wash_out(torch.cat(values), organ, config, draws)
         return (organ + vary_intensities(washed - own, config, draws)).view(*points.shape[:-1], -1)
 
 
-def _drawn(case: StructureCase, points: Tensor, directions: Tensor, step: float, reach: int) -> Tensor:
-    """``(N, 2 reach + 3)`` how far the label was drawn on both sides of each offset, and for the two ends all along."""
-    edges = (torch.arange(2 * reach + 2, device=points.device) - reach - 0.5) * step
-    known = case.known(points[:, None] + edges[:, None] * directions[:, None])
-    throughout = known.mean(1, keepdim=True)
-    return torch.cat([throughout, known[:, 1:] * known[:, :-1], throughout], 1)
+def _drawn(ignored: Volume, points: Tensor, strides: Tensor, reach: int) -> Tensor:
+    """``(..., 2 reach + 3)`` how far the label was drawn on both sides of each offset; for the two ends, all along."""
+    known = 1 - sample_profiles(
+        ignored, points, strides, torch.arange(2 * reach + 2, device=points.device) - reach - 0.5
+    )
+    throughout = known.mean(-1, keepdim=True)
+    return torch.cat([throughout, known[..., 1:] * known[..., :-1], throughout], -1)
 
 
 def context_loss(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,19 +16,17 @@ from torchmpam.training.augmentation import (
     DARKEST_LESION,
     LESION_RADII,
     AugmentationConfig,
-    Draws,
     vary_intensities,
     wash_out,
 )
 from torchmpam.training.cases import ContextCase
+from torchmpam.training.draws import Draws
 
 _SIFTED = 4  # Of so many random points, the one that most misleads the network is a look-alike.
 _TURNED_SIFTED = 0.6  # The share of those that are turned.
 _CLOSE, _FAR = 0.3, 1.2  # How far points stray from a structure, in its radii.
 _LONGEST_CUT = 5.0  # A simulated end of the scan is up to this many of the anatomy's radii from a point,
 _CUT_SIDES = 0.25  # on this share of the six sides.
-# The identity, and then the wrong ways round. Half turns come often: one makes an organ's twin look like it.
-_TURNS = quarter_turns()[[0, *[1, 2, 3] * 6, *range(4, 24)]]
 
 
 class Lesson(NamedTuple):
@@ -48,7 +47,8 @@ def imagined(
 ) -> Lesson:
     """A lesson of ``count`` points a case. Its changes range from none to ``config.severity`` times the usual."""
     severities = config.severity * draws.uniform(len(cases), count, 1, 1)
-    parts = [_of_case(context, case, own, config, draws) for case, own in zip(cases, severities, strict=True)]
+    alikes = zip(*_look_alikes(context, cases, count // 6, config, draws), strict=True)
+    parts = [_of_case(context, *own, config, draws) for own in zip(cases, alikes, severities, strict=True)]
     lesson = Lesson(*map(torch.cat, zip(*parts, strict=True)))
     values = lesson.readings
     if config.washout:
@@ -60,15 +60,20 @@ def imagined(
 
 
 def _of_case(
-    context: ContextModel, case: ContextCase, severity: Tensor, config: AugmentationConfig, draws: Draws
+    context: ContextModel,
+    case: ContextCase,
+    alikes: tuple[Tensor, Tensor],
+    severity: Tensor,
+    config: AugmentationConfig,
+    draws: Draws,
 ) -> Lesson:
     count, pyramid = len(severity), case.pyramid
     bodies = draws.index(len(case.radii), count)
-    points, ways = _points(context, case, bodies, config, draws)
+    points, ways = _points(case, bodies, alikes, config, draws)
     points = pyramid.snapped(points)
     identity, stretch = torch.eye(3, device=draws.device), config.stretch * severity
     strains = identity * (stretch * draws.normal(count, 1, 1)).exp() + stretch / 2 * draws.normal(count, 3, 3)
-    warps = _TURNS.to(points, non_blocking=True)[ways] @ rotation_matrix(config.turn * draws.normal(count, 3)) @ strains
+    warps = _turns(draws.device)[ways] @ rotation_matrix(config.turn * draws.normal(count, 3)) @ strains
 
     places, own = context.places(pyramid, points, warps), pyramid.places(points)[..., None, None]
     # The further a level reaches, the more its surroundings slide past the point.
@@ -97,30 +102,42 @@ def _of_case(
     return Lesson(values, case.meanings[classes], position, near.to(values.dtype))
 
 
+@cache
+def _turns(device: torch.device) -> Tensor:
+    """The identity, and then the wrong ways round. Half turns come often: one makes an organ's twin look like it."""
+    return quarter_turns()[[0, *[1, 2, 3] * 6, *range(4, 24)]].to(device)
+
+
 def _points(
-    context: ContextModel, case: ContextCase, bodies: Tensor, config: AugmentationConfig, draws: Draws
+    case: ContextCase, bodies: Tensor, alikes: tuple[Tensor, Tensor], config: AugmentationConfig, draws: Draws
 ) -> tuple[Tensor, Tensor]:
     """``(N, 3)`` points, and which of the turns each sees its scan in.
 
-    Most are in or close to a body, and some further off. The first few see it the wrong way round. The last sixth are
-    look-alikes: the places and turns, anywhere in the scan, that most mislead the network.
+    Most are in or close to a body, and some further off. The first few see it the wrong way round. The look-alikes
+    come last.
     """
-    count, sixth = len(bodies), len(bodies) // 6
-    strays = torch.where(torch.arange(count, device=draws.device) < 4 * sixth, _CLOSE, _FAR) * case.radii[bodies]
+    count = len(bodies) - len(alikes[0])
+    bodies, order = bodies[:count], torch.arange(count, device=draws.device)
+    strays = torch.where(order < 0.8 * count, _CLOSE, _FAR) * case.radii[bodies]
     points = case.inner[bodies, draws.index(case.inner.shape[1], count)] + strays[:, None] * draws.normal(count, 3)
-    ways = 1 + draws.index(len(_TURNS) - 1, count)
-    ways[math.ceil(config.upset * count) :] = 0
-    if sixth:
-        anywhere = transform_points(case.from_unit_cube, draws.uniform(_SIFTED * sixth, 3))
-        turned = draws.index(len(_TURNS), len(anywhere)) * (
-            draws.uniform(len(anywhere)) < _TURNED_SIFTED * bool(config.upset)
-        )
-        with torch.no_grad():
-            odds = context.survey(case.pyramid, anywhere, _TURNS.to(points, non_blocking=True)[turned]).near
-        is_right = (transform_points(case.to_anatomy, anywhere).norm(dim=-1) < 1.1 * NEAR) & (turned == 0)
-        worst = odds.masked_fill(is_right, -2.0).topk(sixth).indices
-        points[-sixth:], ways[-sixth:] = anywhere[worst], turned[worst]
-    return points, ways
+    is_upset = order < math.ceil(config.upset * (count + len(alikes[0])))
+    ways = (1 + draws.index(len(_turns(draws.device)) - 1, count)) * is_upset
+    return torch.cat([points, alikes[0]]), torch.cat([ways, alikes[1]])
+
+
+@torch.no_grad()
+def _look_alikes(
+    context: ContextModel, cases: Sequence[ContextCase], count: int, config: AugmentationConfig, draws: Draws
+) -> tuple[Tensor, Tensor]:
+    """``(K, count, 3)`` places anywhere in each scan, and their turns, that most mislead the network."""
+    turns, shape = _turns(draws.device), (len(cases), _SIFTED * max(1, count))
+    points = transform_points(torch.stack([case.from_unit_cube for case in cases]), draws.uniform(*shape, 3))
+    ways = (len(turns) * draws.uniform(*shape)).long() * (draws.uniform(*shape) < _TURNED_SIFTED * bool(config.upset))
+    readings = [context.read(case.pyramid, *own) for case, *own in zip(cases, points, turns[ways], strict=True)]
+    positions = transform_points(torch.stack([case.to_anatomy for case in cases]), points)
+    is_right = (positions.norm(dim=-1) < 1.1 * NEAR) & (ways == 0)
+    worst = context(torch.cat(readings)).near.view(shape).masked_fill(is_right, -2.0).topk(count).indices
+    return points.take_along_dim(worst[..., None], 1), ways.gather(1, worst)
 
 
 def _with_lesions(

@@ -36,7 +36,7 @@ class AppearanceConfig(Settings):
     weight: float = 1000.0
     rays: RayConfig = field(default_factory=RayConfig)
     modes: int = 48
-    rank: int = 6
+    rank: int = 3
     harmonics: int = 36
     measure: Measure = "diagonal"
     variance_kept: float = 1.0

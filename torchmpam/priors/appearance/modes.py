@@ -3,25 +3,26 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmpam.clustering.mixture import Gaussians
 
 
 class _PlusSquares(torch.autograd.Function):
-    """``(..., K)`` + Σ ``(..., R, K)``², which autograd would pass over several times; it is most of tuning's work."""
+    """``(...,)`` + Σ ``(R, ...)``², which autograd would pass over several times; it is most of tuning's work."""
 
     @staticmethod
     def forward(ctx: Any, base: Tensor, terms: Tensor) -> Tensor:
         ctx.save_for_backward(terms)
-        total = base.clone()
-        for term in terms.unbind(-2):
+        total = base.addcmul(terms[0], terms[0])
+        for term in terms[1:]:
             total.addcmul_(term, term)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, ctx.saved_tensors[0] * (2 * gradient)[..., None, :]
+        return gradient, ctx.saved_tensors[0] * (2 * gradient)
 
 
 class ProfileModes(nn.Module):
@@ -58,11 +59,12 @@ class ProfileModes(nn.Module):
 
     def mahalanobis(self, profiles: Tensor) -> Tensor:
         """``(..., K)`` squared distances of ``(..., D)`` profiles."""
-        precisions, factors, linear = self.diagonals.square(), self.factors, nn.functional.linear
-        diagonal = linear(profiles, -2 * precisions * self.means, (precisions * self.means.square()).sum(-1))
-        projected = linear(profiles, factors.flatten(0, 1), -(factors * self.means).sum(-1).flatten())
-        diagonal = diagonal + linear(profiles * profiles, precisions)
-        return _PlusSquares.apply(diagonal, projected.unflatten(-1, factors.shape[:2]))
+        precisions, factors, rows = self.diagonals.square(), self.factors, profiles.flatten(0, -2)
+        diagonal = F.linear(rows, -2 * precisions * self.means, (precisions * self.means.square()).sum(-1))
+        diagonal.addmm_(rows * rows, precisions.mT)
+        shifts = -(factors * self.means).sum(-1)[:, None]
+        projected = torch.baddbmm(shifts, rows.expand(len(factors), -1, -1), factors.mT)
+        return _PlusSquares.apply(diagonal, projected).view(*profiles.shape[:-1], -1)
 
     def log_weights(self, harmonics: Tensor) -> Tensor:
         """``(N, 3, K)`` at vertices with ``(N, H)`` values of the harmonics."""
@@ -71,6 +73,6 @@ class ProfileModes(nn.Module):
     def forward(self, profiles: Tensor, harmonics: Tensor) -> Tensor:
         """``(..., N, T, 3)`` scores of ``(..., N, T, D)`` profiles, at vertices with ``(N, H)`` harmonics."""
         weights, distances = self.log_weights(harmonics).exp(), self.mahalanobis(profiles)
-        least = distances.detach().amin(-1, keepdim=True)
+        best = distances.detach().amin(-1, keepdim=True) / 2
         # The clamps keep denormal floats away, which are very slow on a CPU.
-        return (((least - distances) / 2).clamp_min(-25).exp() @ weights.mT).log() - least / 2
+        return (F.threshold(best.sub(distances, alpha=0.5), -25, -25).exp_() @ weights.mT).log() - best

@@ -38,7 +38,7 @@ class RegionConfig(Settings):
     doubt: float = 0.003
     surest: float = 4.0
     cell: float = 0.07
-    points: int = 14_000
+    points: int = 7000
     settled: float = 6.0
     first_points: int = 20_000
     guidance: float = 0.5
