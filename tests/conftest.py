@@ -32,6 +32,14 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One worker makes the demo, and a file's tests share their fixtures."""

@@ -74,6 +74,13 @@ def test_how_the_patient_lies_changes_nothing(anatomy, patient, found, turn):
     assert min(overlaps(turned, found.labels)) > 0.97
 
 
+def test_threads_that_share_the_structures_find_the_same(anatomy, patient, found, three_threads):
+    result = anatomy.segment(patient[0])
+    assert (result.labels.data != found.labels.data).sum() < 1e-3 * found.mask.data.sum()
+    assert not result.surface.vertices.requires_grad
+    assert torch.get_num_threads() == 3
+
+
 def test_an_absent_structure_is_not_found_and_the_others_are_unharmed(anatomy):
     scan, truth = synthetic_anatomy(11, lacking="twin")
     result = anatomy.segment(scan)

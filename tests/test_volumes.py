@@ -18,12 +18,22 @@ def noise(shape=(9, 8, 7), channels=()):
     return oblique_grid(shape).with_data(torch.randn(*channels, *shape, dtype=torch.float64))
 
 
-@pytest.mark.parametrize("count", [1, 7, 200])
+@pytest.mark.parametrize("count", [1, 7, 200, 40_000])
 def test_sampling_matches_scipy_inside_and_outside(device, count):
     volume, voxels = noise(), torch.rand(count, 3, dtype=torch.float64) * 12 - 2
     expected = map_coordinates(volume.data.numpy(), voxels.numpy().T, order=1, mode="nearest")
     sampled = volume.to(device).sample(transform_points(volume.affine, voxels).to(device))
     assert_close(sampled.cpu(), torch.from_numpy(expected))
+
+
+@pytest.mark.parametrize("shape", [(9, 8, 7), (9, 2, 7)])
+def test_a_view_of_half_precision_channels_is_sampled_as_a_copy_in_double(device, shape):
+    whole = noise(shape, channels=(2,)).to(device, torch.half)
+    view = whole.with_data(whole.data.mT.contiguous().mT).crop([2, 1, 0], [8, 6, 5])
+    points = (5 * torch.randn(40, 3, dtype=torch.float64)).to(device).requires_grad_()
+    assert_close(view.sample(points), view.to(torch.float64).sample(points))
+    assert gradcheck(view.sample, points, nondet_tol=1e-9)
+    assert view.sample(points * torch.nan).shape == (40, 2)
 
 
 def test_channels_are_sampled_alike():
