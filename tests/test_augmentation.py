@@ -1,11 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 from support import ellipsoid
 from torch.testing import assert_close
 
-from torchmpam.geometry.volume import world_grid
+from torchmpam.geometry.volume import VolumeBatch, world_grid
 from torchmpam.priors.appearance.rays import RayConfig, cast_rays
 from torchmpam.training.augmentation import AugmentationConfig, Lesions
 from torchmpam.training.draws import Draws, random_numbers
@@ -19,13 +17,13 @@ def test_a_lesion_darkens_only_the_organ_and_only_for_its_share_of_the_rays(shar
     grid, count = world_grid(surface.vertices, 1.0, 20.0), len(surface.vertices)
     mask = grid.with_data((grid.points().norm(dim=-1) < RADIUS).float())
     organ = torch.ones(count, 1)
-    case = SimpleNamespace(surface=surface, normals=surface.normals(), radius=RADIUS, organ=organ)
-    places = cast_rays(surface.vertices, case.normals, 1.0, 7, RayConfig()).flatten(1, 2)
+    places = cast_rays(surface.vertices, surface.normals(), 1.0, 7, RayConfig()).flatten(1, 2)
     values = torch.ones(*places.shape[:-1], 1)
 
     chosen, outside = int(share * count), places.norm(dim=-1) > RADIUS + 2
-    lesions = Lesions.under(torch.arange(chosen), case, Draws(random_numbers(0, places.device)))
-    change = lesions.pasted(values, places, mask, 1.0) - values
+    struck = (each[None, :chosen] for each in (surface.vertices, surface.normals(), organ))
+    lesions = Lesions.under(*struck, torch.tensor([RADIUS]), Draws(random_numbers(0, places.device)))
+    change = lesions.pasted(values[None], places[None], VolumeBatch([mask]), 1.0)[0] - values
     assert -1.5 <= change.min() <= change.max() <= 0
     assert_close(change[outside], torch.zeros_like(change[outside]))
     assert not change[chosen:].any()

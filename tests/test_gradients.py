@@ -18,7 +18,9 @@ def test_each_step_gets_the_gradients_of_one_backward_pass(device, three_threads
     parameters = [each for layer in layers for each in layer.parameters()]
 
     def part(layer, seed):
-        return Part(layer, lambda draws: layer(draws.normal(9, 4)).square().mean(0), random_numbers(seed, device), layer)
+        return Part(
+            layer, lambda draws: layer(draws.normal(9, 4)).square().mean(0), random_numbers(seed, device), layer
+        )
 
     for step in range(3):
         parts = [part(layer, 2 * step + index) for index, layer in enumerate(layers)]

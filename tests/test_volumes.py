@@ -12,6 +12,7 @@ from torchmpam import InputError, Volume
 from torchmpam.geometry import sample_profiles
 from torchmpam.geometry.resampling import downsample, resample_mask
 from torchmpam.geometry.transforms import transform_points
+from torchmpam.geometry.volume import VolumeBatch
 
 
 def noise(shape=(9, 8, 7), channels=()):
@@ -34,6 +35,13 @@ def test_a_view_of_half_precision_channels_is_sampled_as_a_copy_in_double(device
     assert_close(view.sample(points), view.to(torch.float64).sample(points))
     assert gradcheck(view.sample, points, nondet_tol=1e-9)
     assert view.sample(points * torch.nan).shape == (40, 2)
+
+
+def test_a_batch_on_several_grids_is_sampled_as_each_alone():
+    volumes = [noise(shape, channels=(2,)).to(torch.half) for shape in ((9, 8, 7), (4, 1, 12))]
+    points = 5 * torch.randn(2, 6, 5, 3)
+    expected = [volume.to(torch.float32).sample(own) for volume, own in zip(volumes, points, strict=True)]
+    assert_close(VolumeBatch(volumes).sample(points), torch.stack(expected))
 
 
 def test_channels_are_sampled_alike():

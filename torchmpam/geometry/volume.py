@@ -80,12 +80,8 @@ class Volume:
         return matrix[[2, 1, 0]].to(self.data.device, non_blocking=True)
 
     @cached_property
-    def _world_to_voxels(self) -> Tensor:
-        return self.affine.inverse()[:3].to(self.data.device, non_blocking=True)
-
-    @cached_property
     def _trilinear(self) -> Trilinear:
-        return Trilinear(self.channels)
+        return Trilinear.of(self.channels, self.affine)
 
     def millilitres(self) -> float:
         """The volume of a mask's non-zero voxels."""
@@ -124,11 +120,11 @@ class Volume:
         """
         is_many = self.data.is_cpu and points.numel() > 3 * _MANY_POINTS and not self.data.requires_grad
         if (mode, padding) == ("bilinear", "border") and (is_many or self.data.dtype == torch.half):
-            values = self._trilinear(_mapped(self._world_to_voxels, points))
+            values = self._trilinear(points[None])
         else:
             grid = _mapped(self._world_to_grid, points).mT[None, None, None]
-            values = _interpolated(self.channels[None].to(points.dtype), grid, mode, padding)[0].flatten(1)
-        return values.mT.reshape(points.shape[:-1] + self.data.shape[:-3])
+            values = _interpolated(self.channels[None].to(points.dtype), grid, mode, padding).movedim(1, -1)
+        return values.reshape(points.shape[:-1] + self.data.shape[:-3])
 
     def sample_each(self, points: Tensor) -> Tensor:
         """``(C, ...)`` each channel, interpolated at its own of ``(C, ..., 3)`` world points."""
@@ -190,6 +186,9 @@ class VolumeBatch:
         return torch.stack([volume.contains(own) for volume, own in zip(self.volumes, points, strict=True)])
 
     def sample(self, points: Tensor) -> Tensor:
+        if all(volume.data.dtype == torch.half for volume in self.volumes):
+            values = Trilinear.joined([volume._trilinear for volume in self.volumes])(points)
+            return values.reshape(points.shape[:-1] + self.volumes[0].data.shape[:-3])
         return torch.stack([volume.sample(own) for volume, own in zip(self.volumes, points, strict=True)])
 
     def map(self, function: Callable[[Volume], Volume]) -> VolumeBatch:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmpam.geometry.volume import Volume
+from torchmpam.geometry.volume import VolumeBatch
 from torchmpam.settings import Settings
-from torchmpam.training.cases import StructureCase
 from torchmpam.training.draws import Draws
 
 LESION_RADII = 0.15, 0.5  # In organ radii.
@@ -78,27 +77,27 @@ class Lesions(NamedTuple):
     """
 
     centres: Tensor
-    """``(N, 3)``"""
+    """``(B, N, 3)``"""
     radii: Tensor
-    """``(N, 1)``"""
+    """``(B, N, 1)``"""
     values: Tensor
-    """``(N, C)``"""
+    """``(B, N, C)``"""
 
     @classmethod
-    def under(cls, vertex: Tensor, case: StructureCase, draws: Draws) -> Lesions:
-        count, (least, most) = len(vertex), LESION_RADII
-        radii = case.radius * (least + (most - least) * draws.uniform(count, 1))
-        offsets = 0.3 * draws.normal(count, 3) - draws.uniform(count, 1) * case.normals[vertex]
-        values = (case.organ[vertex] - DARKEST_LESION * draws.uniform(count, 1)).clamp_min(-2)
-        return cls(case.surface.vertices[vertex] + radii * offsets, radii, values)
+    def under(cls, vertices: Tensor, normals: Tensor, organ: Tensor, sizes: Tensor, draws: Draws) -> Lesions:
+        """Given ``(B, N, 3)`` vertices and normals, the ``(B, N, C)`` intensities there, and ``(B,)`` radii."""
+        shape, (least, most) = vertices.shape[:2], LESION_RADII
+        radii = sizes[:, None, None] * (least + (most - least) * draws.uniform(*shape, 1))
+        offsets = 0.3 * draws.normal(*shape, 3) - draws.uniform(*shape, 1) * normals
+        return cls(vertices + radii * offsets, radii, (organ - DARKEST_LESION * draws.uniform(*shape, 1)).clamp_min(-2))
 
-    def pasted(self, values: Tensor, places: Tensor, mask: Volume, step: float) -> Tensor:
-        """``(M, L, C)`` intensities at ``(M, L, 3)`` places ``step`` mm apart, with one in each of the first N rows."""
-        if not (count := len(self.radii)):
+    def pasted(self, values: Tensor, places: Tensor, masks: VolumeBatch, step: float) -> Tensor:
+        """``(B, M, L, C)`` intensities at ``(B, M, L, 3)`` places ``step`` mm apart, with one in each of N rows."""
+        if not (count := self.radii.shape[1]):
             return values
-        depths = self.radii - (places[:count] - self.centres[:, None]).square().sum(-1).sqrt()
-        cover = (2 / step * depths).sigmoid() * mask.sample(places[:count])
-        return torch.cat([values[:count].lerp(self.values[:, None], cover[..., None]), values[count:]])
+        depths = self.radii - (places[:, :count] - self.centres[:, :, None]).square().sum(-1).sqrt()
+        cover = (2 / step * depths).sigmoid() * masks.sample(places[:, :count])
+        return torch.cat([values[:, :count].lerp(self.values[:, :, None], cover[..., None]), values[:, count:]], 1)
 
 
 def wash_out(values: Tensor, organs: Tensor, config: AugmentationConfig, draws: Draws) -> tuple[Tensor, Tensor]:

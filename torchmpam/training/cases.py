@@ -51,7 +51,7 @@ class StructureCase(Movable):
     """The reference, registered to the label."""
     normals: Tensor
     """``(V, 3)`` its normals."""
-    radius: float
+    radius: Tensor
     organ: Tensor
     """``(V, C)`` the structure's own intensity at each vertex."""
     fingerprint: float
@@ -72,7 +72,9 @@ class StructureCase(Movable):
             level.around(surface.vertices, reach * step).to(torch.half)
             for level, step in zip(levels, sampling.steps, strict=True)
         ]
-        return cls(levels, mask.to(torch.half), ignored, surface, surface.normals(), radius, organ, fingerprint)
+        return cls(
+            levels, mask.to(torch.half), ignored, surface, surface.normals(), surface.radius(), organ, fingerprint
+        )
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ class Draws:
     def uniform(self, *shape: int) -> Tensor:
         return self._next(self._numbers[1], shape)
 
-    def index(self, size: int, count: int) -> Tensor:
-        return (self.uniform(count) * size).long()
+    def index(self, size: int, *shape: int) -> Tensor:
+        return (self.uniform(*shape) * size).long()
 
     def _next(self, numbers: Tensor, shape: tuple[int, ...]) -> Tensor:
         start, count = self._dealt % _LENGTH, math.prod(shape)

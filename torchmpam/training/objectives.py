@@ -40,8 +40,8 @@ def boundary_losses(
         (each.surface.vertices[own], each.normals[own], each.organ[own])
         for each, own in zip(cases, vertices, strict=True)
     ]
-    origins, normals, organ = map(torch.stack, zip(*parts, strict=True))
-    normals = F.normalize(normals + config.tilt * draws.normal(*shape, 3), dim=-1)
+    origins, true_normals, organ = map(torch.stack, zip(*parts, strict=True))
+    normals = F.normalize(true_normals + config.tilt * draws.normal(*shape, 3), dim=-1)
     directions = normals * (config.stretch * draws.normal(*shape, 1)).exp()
     # Most rays hold the boundary; the tails teach the modes to say which way it lies.
     away = 0.6 * reach * draws.normal(*shape, 1) * (1 + 2 * (draws.uniform(*shape, 1) < 0.1))
@@ -49,17 +49,19 @@ def boundary_losses(
     points = torch.stack([origins + step * away for step in sampling.steps], 1)
     strides = torch.stack([step * directions for step in sampling.steps], 1)
     inner = points - _MARGIN * sampling.steps[-1] * normals[:, None]
-    truth = mask_endings(VolumeBatch([case.mask for case in cases]), inner, strides, 1.0, reach)
+    masks = VolumeBatch([case.mask for case in cases])
+    truth = mask_endings(masks, inner, strides, 1.0, reach)
     for case, own, starts, along in zip(cases, truth, points, strides, strict=True):
         if case.ignored is not None:
             own *= _drawn(case.ignored, starts, along, reach)
 
     slipped = prior.vertices[vertices] + config.slip * spread_of(prior.vertices) * draws.normal(*shape, 3)
     places, struck = nearest(slipped.flatten(0, 1), prior.vertices[:_PLACES]), math.ceil(config.lesions * count)
-    lesions = [Lesions.under(own[:struck], case, draws) for case, own in zip(cases, vertices, strict=True)]
+    sizes = torch.stack([case.radius for case in cases])
+    lesions = Lesions.under(origins[:, :struck], true_normals[:, :struck], organ[:, :struck], sizes, draws)
     directions, organ, losses = directions.flatten(0, 1), organ.flatten(0, 1), []
     for scale, step in enumerate(sampling.steps):
-        level = _Varied([case.levels[scale] for case in cases], cases, lesions, organ, step, config, draws)
+        level = _Varied([case.levels[scale] for case in cases], masks, lesions, organ, step, config, draws)
         predicted = prior.probabilities(
             level, scale, Rays(points[:, scale].flatten(0, 1), directions, places, organ), reach
         )
@@ -72,8 +74,8 @@ def boundary_losses(
 class _Varied(VolumeBatch):
     """The cases' levels as one, in which each of N rays, a case at a time, sees a scan that is changed its own way."""
 
-    cases: Sequence[StructureCase]
-    lesions: Sequence[Lesions]
+    masks: VolumeBatch
+    lesions: Lesions
     organ: Tensor
     step: float
     config: AugmentationConfig
@@ -81,12 +83,9 @@ class _Varied(VolumeBatch):
 
     def sample(self, points: Tensor) -> Tensor:
         config, draws, organ = self.config, self.draws, self.organ[:, None]
-        shares = points.reshape(len(points), -1, 3).chunk(len(self.cases))
-        values = [
-            lesions.pasted(level.sample(places), places, case.mask, self.step)
-            for level, case, lesions, places in zip(self.volumes, self.cases, self.lesions, shares, strict=True)
-        ]
-        washed, own = wash_out(torch.cat(values), organ, config, draws)
+        places = points.reshape(len(self.volumes), len(points) // len(self.volumes), -1, 3)
+        values = self.lesions.pasted(super().sample(places), places, self.masks, self.step)
+        washed, own = wash_out(values.flatten(0, 1), organ, config, draws)
         return (organ + vary_intensities(washed - own, config, draws)).view(*points.shape[:-1], -1)
 
 

@@ -65,7 +65,7 @@ def _surroundings(case: TuningCase, index: int) -> Tensor:
     """``(X, Y, Z, C)`` coarse intensities, less their mean, to three radii from a structure's centre."""
     own, pyramid = case.structures[index], case.context.pyramid
     line = torch.linspace(-3, 3, _PATCH, device=own.normals.device) * own.radius
-    level = max(0, sum(float(grid.spacing.min()) < 0.5 * own.radius for grid in pyramid.grids) - 1)
+    level = max(0, sum(float(grid.spacing.min()) < 0.5 * float(own.radius) for grid in pyramid.grids) - 1)
     places = pyramid.places(own.surface.vertices.mean(0) + torch.cartesian_prod(line, line, line))
     values = pyramid.read(pyramid.indices(places[:, None, None].expand(-1, 1, level + 1, -1))[0, level])
     return (values - values.mean(0)).view(_PATCH, _PATCH, _PATCH, -1)

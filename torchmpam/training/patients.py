@@ -47,9 +47,7 @@ def imagined(
 ) -> Lesson:
     """A lesson of ``count`` points a case. Its changes range from none to ``config.severity`` times the usual."""
     severities = config.severity * draws.uniform(len(cases), count, 1, 1)
-    alikes = zip(*_look_alikes(context, cases, count // 6, config, draws), strict=True)
-    parts = [_of_case(context, *own, config, draws) for own in zip(cases, alikes, severities, strict=True)]
-    lesson = Lesson(*map(torch.cat, zip(*parts, strict=True)))
+    lesson = _seen(context, cases, severities, config, draws)
     values = lesson.readings
     if config.washout:
         values, _ = wash_out(values, values[:, -1:, :1].clamp_min(0.5), config, draws)
@@ -59,47 +57,60 @@ def imagined(
     return lesson._replace(readings=_mixed(values, context, config, draws))
 
 
-def _of_case(
-    context: ContextModel,
-    case: ContextCase,
-    alikes: tuple[Tensor, Tensor],
-    severity: Tensor,
-    config: AugmentationConfig,
-    draws: Draws,
+def _seen(
+    context: ContextModel, cases: Sequence[ContextCase], severity: Tensor, config: AugmentationConfig, draws: Draws
 ) -> Lesson:
-    count, pyramid = len(severity), case.pyramid
-    bodies = draws.index(len(case.radii), count)
-    points, ways = _points(case, bodies, alikes, config, draws)
-    points = pyramid.snapped(points)
+    """What ``(K, N, 1, 1)`` points see of their cases, each with its own warp, lesion and tones."""
+    shape, count = severity.shape[:2], severity.shape[1]
+    points, ways, radii = _points(context, cases, count, config, draws)
+    points = torch.stack([case.pyramid.snapped(own) for case, own in zip(cases, points, strict=True)])
     identity, stretch = torch.eye(3, device=draws.device), config.stretch * severity
-    strains = identity * (stretch * draws.normal(count, 1, 1)).exp() + stretch / 2 * draws.normal(count, 3, 3)
-    warps = _turns(draws.device)[ways] @ rotation_matrix(config.turn * draws.normal(count, 3)) @ strains
+    strains = identity * (stretch * draws.normal(*shape, 1, 1)).exp() + stretch / 2 * draws.normal(*shape, 3, 3)
+    warps = _turns(draws.device)[ways] @ rotation_matrix(config.turn * draws.normal(*shape, 3)) @ strains
+    values, seen, classes = _read(context, cases, points, warps, config, draws)
 
-    places, own = context.places(pyramid, points, warps), pyramid.places(points)[..., None, None]
-    # The further a level reaches, the more its surroundings slide past the point.
-    reaches = (2 ** torch.arange(places.shape[2], device=draws.device) - 1) * context.reading.spacings[0]
-    slides = config.slide * reaches * draws.normal(3, count, len(reaches))
-    places += torch.tensordot(pyramid.to_places[:3, :3], slides, 1)[..., None]
-    # A shorter scan repeats its last slice, as reading beyond any scan does.
-    radius = pyramid.to_places[:3, :3].norm(dim=1) / case.to_anatomy[:3, 0].norm()
-    ends = _LONGEST_CUT * radius[:, None, None, None] * draws.uniform(2, 3, count, 1, 1)
-    ends = ends.where(draws.uniform(*ends.shape) < _CUT_SIDES, torch.inf)
-    indices = pyramid.indices(places.clamp_min_(own - ends[0]).clamp_max_(own + ends[1]))
-
-    values, seen = pyramid.read(indices), case.classes.index_select(0, indices.flatten()).view_as(indices).int()
-    classes = case.classes[pyramid.indices(own).flatten()].long()
-    rows = slice(first := round(config.upset * count), first + round(config.lesions * count))
-    values[rows] = _with_lesions(values[rows], seen[rows], context, warps[rows], case.radii[bodies[rows]], draws)
+    rows = slice(None), slice(first := round(config.upset * count), first + round(config.lesions * count))
+    before, among, warps, radii = (each[rows].flatten(0, 1) for each in (values, seen, warps, radii))
+    values[rows] = _with_lesions(context, before, among, warps, radii, draws).view_as(values[rows])
     # Each structure is brighter or darker by itself, as with another contrast phase or sequence.
-    tones = config.tone * severity * draws.normal(count, len(case.meanings), values.shape[-1])
-    seen += tones.shape[1] * torch.arange(count, dtype=seen.dtype, device=draws.device)[:, None, None]
+    tones = config.tone * severity * draws.normal(*shape, len(cases[0].meanings), values.shape[-1])
+    seen += tones.shape[2] * torch.arange(shape.numel(), dtype=seen.dtype, device=draws.device).view(*shape, 1, 1)
     for channel, tone in zip(values.unbind(-1), tones.unbind(-1), strict=True):
         channel += tone.flatten().index_select(0, seen.flatten()).view_as(seen)
 
-    position = transform_points(case.to_anatomy, points)
+    position = transform_points(torch.stack([case.to_anatomy for case in cases]), points)
     near = (position.norm(dim=-1) < NEAR) & (ways == 0)
     classes = classes.masked_fill((ways > 0) & (classes > 0), context.structures + 1)
-    return Lesson(values, case.meanings[classes], position, near.to(values.dtype))
+    answers = torch.cat([case.meanings[own] for case, own in zip(cases, classes, strict=True)])
+    return Lesson(values.flatten(0, 1), answers, position.flatten(0, 1), near.flatten().to(values.dtype))
+
+
+def _read(
+    context: ContextModel,
+    cases: Sequence[ContextCase],
+    points: Tensor,
+    warps: Tensor,
+    config: AugmentationConfig,
+    draws: Draws,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ``(K, N, L, P, C)`` intensities around ``(K, N, 3)`` points, the classes there, and their own classes."""
+    count, levels = points.shape[1], len(context.constellation)
+    to_places = torch.stack([case.pyramid.to_places for case in cases])
+    # The further a level reaches, the more its surroundings slide past the point.
+    reaches = config.slide * context.reading.spacings[0] * (2 ** torch.arange(levels, device=draws.device) - 1)
+    slides = (to_places[:, :3, :3] @ draws.normal(len(cases), 3, count * levels)).unflatten(-1, (count, -1)) * reaches
+    # A shorter scan repeats its last slice, as reading beyond any scan does.
+    radii = to_places[:, :3, :3].norm(dim=-1) / torch.stack([case.to_anatomy[:3, :1] for case in cases]).norm(dim=1)
+    ends = _LONGEST_CUT * radii[..., None] * draws.uniform(2, len(cases), 3, count)
+    ends = ends.where(draws.uniform(*ends.shape) < _CUT_SIDES, torch.inf)[..., None, None]
+    own = transform_points(to_places, points).mT[..., None, None]
+    lows, highs, parts = own - ends[0], own + ends[1], []
+    for k, case in enumerate(cases):
+        places = context.places(case.pyramid, points[k], warps[k]).add_(slides[k, ..., None])
+        indices = case.pyramid.indices(places.clamp_min_(lows[k]).clamp_max_(highs[k]))
+        parts.append((case.pyramid.read(indices), case.classes.index_select(0, indices.flatten()).view_as(indices)))
+    values, seen = map(torch.stack, zip(*parts, strict=True))
+    return values, seen.int(), seen[:, :, 0, 0].long()  # The finest level does not slide, and begins at the point.
 
 
 @cache
@@ -109,20 +120,24 @@ def _turns(device: torch.device) -> Tensor:
 
 
 def _points(
-    case: ContextCase, bodies: Tensor, alikes: tuple[Tensor, Tensor], config: AugmentationConfig, draws: Draws
-) -> tuple[Tensor, Tensor]:
-    """``(N, 3)`` points, and which of the turns each sees its scan in.
+    context: ContextModel, cases: Sequence[ContextCase], count: int, config: AugmentationConfig, draws: Draws
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``(K, N, 3)`` points, which of the turns each sees its scan in, and the radius of the body that it is drawn from.
 
-    Most are in or close to a body, and some further off. The first few see it the wrong way round. The look-alikes
-    come last.
+    Most are in or close to that, and some further off. The first few see it the wrong way round. The last sixth are
+    look-alikes.
     """
-    count = len(bodies) - len(alikes[0])
-    bodies, order = bodies[:count], torch.arange(count, device=draws.device)
-    strays = torch.where(order < 0.8 * count, _CLOSE, _FAR) * case.radii[bodies]
-    points = case.inner[bodies, draws.index(case.inner.shape[1], count)] + strays[:, None] * draws.normal(count, 3)
-    is_upset = order < math.ceil(config.upset * (count + len(alikes[0])))
-    ways = (1 + draws.index(len(_turns(draws.device)) - 1, count)) * is_upset
-    return torch.cat([points, alikes[0]]), torch.cat([ways, alikes[1]])
+    shape, sixth, order, parts = (len(cases), count), count // 6, torch.arange(count, device=draws.device), []
+    for case in cases:
+        bodies = draws.index(len(case.radii), count)
+        parts.append((case.inner[bodies, draws.index(case.inner.shape[1], count)], case.radii[bodies]))
+    points, radii = map(torch.stack, zip(*parts, strict=True))
+    points += (torch.where(order < 4 * sixth, _CLOSE, _FAR) * radii)[..., None] * draws.normal(*shape, 3)
+    ways = 1 + draws.index(len(_turns(draws.device)) - 1, *shape)
+    ways[:, math.ceil(config.upset * count) :] = 0
+    if sixth:
+        points[:, -sixth:], ways[:, -sixth:] = _look_alikes(context, cases, sixth, config, draws)
+    return points, ways, radii
 
 
 @torch.no_grad()
@@ -130,9 +145,9 @@ def _look_alikes(
     context: ContextModel, cases: Sequence[ContextCase], count: int, config: AugmentationConfig, draws: Draws
 ) -> tuple[Tensor, Tensor]:
     """``(K, count, 3)`` places anywhere in each scan, and their turns, that most mislead the network."""
-    turns, shape = _turns(draws.device), (len(cases), _SIFTED * max(1, count))
+    turns, shape = _turns(draws.device), (len(cases), _SIFTED * count)
     points = transform_points(torch.stack([case.from_unit_cube for case in cases]), draws.uniform(*shape, 3))
-    ways = (len(turns) * draws.uniform(*shape)).long() * (draws.uniform(*shape) < _TURNED_SIFTED * bool(config.upset))
+    ways = draws.index(len(turns), *shape) * (draws.uniform(*shape) < _TURNED_SIFTED * bool(config.upset))
     readings = [context.read(case.pyramid, *own) for case, *own in zip(cases, points, turns[ways], strict=True)]
     positions = transform_points(torch.stack([case.to_anatomy for case in cases]), points)
     is_right = (positions.norm(dim=-1) < 1.1 * NEAR) & (ways == 0)
@@ -141,7 +156,7 @@ def _look_alikes(
 
 
 def _with_lesions(
-    values: Tensor, classes: Tensor, context: ContextModel, warps: Tensor, radii: Tensor, draws: Draws
+    context: ContextModel, values: Tensor, classes: Tensor, warps: Tensor, radii: Tensor, draws: Draws
 ) -> Tensor:
     """A dark ball near each point, in the structure that the point, or else a place close to it, is in."""
     count, (least, most) = len(values), LESION_RADII
