@@ -18,13 +18,12 @@ def test_each_step_gets_the_gradients_of_one_backward_pass(device, three_threads
     parameters = [each for layer in layers for each in layer.parameters()]
 
     def part(layer, seed):
-        return Part(
-            layer, lambda draws: layer(draws.normal(9, 4)).square().mean(0), random_numbers(seed, device), layer
-        )
+        names, numbers = [f"{seed}.{row}" for row in range(layer.out_features)], random_numbers(seed, device)
+        return Part(names, layer, lambda draws: layer(draws.normal(9, 4)).square().mean(0), numbers, layer)
 
     for step in range(3):
         parts = [part(layer, 2 * step + index) for index, layer in enumerate(layers)]
         expected = torch.cat([each.losses(Draws(each.numbers)) for each in parts])
         losses, total = gradients(parts)
-        assert_close((losses, total), (expected, expected.sum()))
+        assert_close((torch.stack([*losses.values()]), total), (expected, expected.sum()))
         assert_close(torch.autograd.grad(3 * total, parameters), torch.autograd.grad(3 * expected.sum(), parameters))

@@ -136,6 +136,10 @@ class TuningCase(Movable):
         return sum(each.fingerprint for each in self.structures.values())
 
 
+def having(cases: Sequence[TuningCase], structure: int) -> list[StructureCase]:
+    return [case.structures[structure] for case in cases if structure in case.structures]
+
+
 @dataclass(frozen=True)
 class CaseMaker:
     """Reads scans at an atlas's resolutions, on the CPU."""

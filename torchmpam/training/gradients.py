@@ -14,6 +14,8 @@ _MOST_GRAPHS = 400  # Each holds megabytes.
 
 
 class Part(NamedTuple):
+    names: Sequence[str]
+    """Of its losses."""
     module: nn.Module
     losses: Callable[[Draws], Tensor]
     """``(N,)`` whose sum is minimised."""
@@ -42,7 +44,7 @@ class Gradients:
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, tuple[Tensor, Tensor]]] = {}
 
     @full_precision()
-    def __call__(self, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
+    def __call__(self, parts: Sequence[Part]) -> tuple[dict[str, Tensor], Tensor]:
         """All the parts' losses, and their sum. Its backward pass only hands the parameters their gradients."""
         if parts[0].numbers.is_cuda:
             results = list(map(self._replayed, parts))
@@ -50,7 +52,8 @@ class Gradients:
             results = in_threads(silently)(lambda part: part.run(part.numbers), parts, "")
         losses, gradient = map(torch.cat, zip(*results, strict=True))
         slope = _flat([each for part in parts for each in part.parameters]) @ gradient
-        return losses, losses.sum() + (slope - slope.detach())
+        names = [name for part in parts for name in part.names]
+        return dict(zip(names, losses, strict=True)), losses.sum() + (slope - slope.detach())
 
     def _replayed(self, part: Part) -> tuple[Tensor, Tensor]:
         """A part is thousands of small kernels, which take far longer to launch one by one than to run."""

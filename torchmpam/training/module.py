@@ -23,20 +23,17 @@ from torchmpam.io import Case
 from torchmpam.io.files import AnyPath, reading
 from torchmpam.io.migrations import update_checkpoint
 from torchmpam.metrics import dice
-from torchmpam.priors.appearance.mpam import MPAM
 from torchmpam.priors.appearance.prior import View
 from torchmpam.progress import ForEach, in_threads, silently
 from torchmpam.segmentation.verdict import boundary_sign
-from torchmpam.training.augmentation import AugmentationConfig
 from torchmpam.training.building import Builder, Layout
 from torchmpam.training.cache import Cache
-from torchmpam.training.cases import CaseMaker, ContextCase, StructureCase, TuningCase
+from torchmpam.training.cases import CaseMaker, ContextCase, TuningCase, having
 from torchmpam.training.config import AtlasConfig
 from torchmpam.training.data import ScanDataModule
-from torchmpam.training.draws import Draws, random_numbers
-from torchmpam.training.gradients import Gradients, Part
-from torchmpam.training.objectives import boundary_losses, context_loss
+from torchmpam.training.gradients import Gradients
 from torchmpam.training.schedule import Schedule
+from torchmpam.training.step import Step
 from torchmpam.training.unlabelled import Sighting, as_case, scans_of_round, sighting
 
 logger = logging.getLogger(__name__)
@@ -136,9 +133,11 @@ class AtlasModule(LightningModule):
             self._look_at_unlabelled(phase)
 
     def training_step(self, batch: int, index: int) -> Tensor:
-        parts = [part for part in (self._context_part(), self._boundary_part()) if part.parameters]
-        losses, total = self._gradients(parts)
-        self.log_dict({f"boundary_{n - 1}" if n else "context": loss for n, loss in enumerate(losses)})
+        where = self.global_step, self.global_rank, self.trainer.world_size
+        losses, total = self._gradients(
+            Step(self.atlas, self.config, self.cases, self.unlabelled_cases, *where).parts()
+        )
+        self.log_dict(losses)
         self.trainer.should_stop |= self.global_step + 1 >= self.total_steps
         # DDP waits for a gradient of every parameter.
         resting = [0 * each.sum() for each in self._resting()] if isinstance(self.trainer.strategy, DDPStrategy) else []
@@ -207,42 +206,12 @@ class AtlasModule(LightningModule):
         schedule = Schedule(first, replace(self.config.unlabelled, rounds=self.rounds))
         return replace(schedule, first=max(first, math.ceil(first * at_least / schedule.steps)))
 
-    def _context_part(self) -> Part:
-        tuning, context, unlabelled = self.config.tuning, self.atlas.context, self.config.unlabelled
-        draw = self.global_step * self.trainer.world_size + self.global_rank
-        others = _in_turn(self.unlabelled_cases, self._unlabelled_count(), draw)
-        cases = [*(case.context for case in _in_turn(self.cases, tuning.cases - len(others), draw)), *others]
-        changes = self._augmentation(len(self.cases)).milder(unlabelled.severity ** (len(others) / unlabelled.cases))
-
-        def losses(draws: Draws) -> Tensor:
-            return context_loss(context, cases, tuning.points, changes, draws)[None]
-
-        return Part(context, losses, self._numbers("context"), tuple(map(id, cases)))
-
-    def _boundary_part(self) -> Part:
-        tuning, (sweep, turn) = self.config.tuning, divmod(self.global_step, len(self.atlas.structures))
-        prior, own = self.atlas.structures[turn].appearance_prior, _having(self.cases, turn)
-        cases = _in_turn(own, tuning.cases, sweep * self.trainer.world_size + self.global_rank)
-        losses = partial(boundary_losses, prior, cases, tuning.rays, self._augmentation(len(own)))
-        return Part(prior, losses, self._numbers("boundary"), tuple(map(id, cases)) if type(prior) is MPAM else None)
-
-    def _augmentation(self, cases: int) -> AugmentationConfig:
-        return self.config.tuning.augmentation.suited(cases, not self.atlas.context.reading.normalisation.by_scan)
-
-    def _numbers(self, purpose: str) -> Tensor:
-        return random_numbers(f"{self.config.seed} {self.global_step} {self.global_rank} {purpose}", self.device)
-
-    def _unlabelled_count(self) -> int:
-        """Of a step's cases. A few unlabelled ones count for no more than as many labelled ones."""
-        count, others = self.config.tuning.cases, len(self.unlabelled_cases)
-        return min(self.config.unlabelled.cases, count - 1, round(count * others / (others + len(self.cases))))
-
     @torch.no_grad()
     @full_precision()
     def _calibrate(self) -> None:
         """Measure, on a few cases, what the boundary's sign is for true surfaces."""
         for index, structure in enumerate(self.atlas.structures):
-            cases = _having(self.cases, index)
+            cases = having(self.cases, index)
             views = [(case.surface, View(structure.appearance_prior, case.levels)) for case in cases]
             signs = [float(boundary_sign(*pair, _CALIBRATION_RAYS)) for pair in views[:: max(1, len(cases) // 3)]]
             structure.summary.boundary = median(signs) + 1e-3 if signs else structure.summary.boundary
@@ -318,11 +287,3 @@ class AtlasModule(LightningModule):
         shares: list[Any] = [None] * ranks
         torch.distributed.all_gather_object(shares, own)
         return [shares[index % ranks][index // ranks] for index in range(len(items))]
-
-
-def _having(cases: Sequence[TuningCase], structure: int) -> list[StructureCase]:
-    return [case.structures[structure] for case in cases if structure in case.structures]
-
-
-def _in_turn[Item](items: Sequence[Item], count: int, draw: int) -> list[Item]:
-    return [items[(draw * count + k) % len(items)] for k in range(count)]
