@@ -21,7 +21,7 @@ from torchmpam.segmentation.placement import PlacementConfig, place
 from torchmpam.training import DataConfig, ScanDataModule, draws, patients
 from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache
-from torchmpam.training.draws import Draws, random_numbers
+from torchmpam.training.draws import Draws
 from torchmpam.training.objectives import boundary_losses, context_loss
 
 CUDA, CPU = torch.device("cuda"), torch.device("cpu")
@@ -124,7 +124,7 @@ def built(dataset):
 
 
 def losses(atlas, cases, device):
-    arguments = 24, QUICK.tuning.augmentation, Draws(random_numbers(0, device))
+    arguments = 24, QUICK.tuning.augmentation, Draws(0, device)
     boundary = boundary_losses(atlas.appearance_prior, [case.structures[0] for case in cases], *arguments).sum()
     return boundary + context_loss(atlas.context, [case.context for case in cases], *arguments)
 

@@ -31,7 +31,7 @@ from torchmpam.training.cache import Cache
 from torchmpam.training.cases import CaseMaker, ContextCase, TuningCase, having
 from torchmpam.training.config import AtlasConfig
 from torchmpam.training.data import ScanDataModule
-from torchmpam.training.gradients import Gradients
+from torchmpam.training.gradients import side_by_side
 from torchmpam.training.schedule import Schedule
 from torchmpam.training.step import Step
 from torchmpam.training.unlabelled import Sighting, as_case, scans_of_round, sighting
@@ -134,9 +134,7 @@ class AtlasModule(LightningModule):
 
     def training_step(self, batch: int, index: int) -> Tensor:
         where = self.global_step, self.global_rank, self.trainer.world_size
-        losses, total = self._gradients(
-            Step(self.atlas, self.config, self.cases, self.unlabelled_cases, *where).parts()
-        )
+        losses, total = side_by_side(Step(self.atlas, self.config, self.cases, self.unlabelled_cases, *where).parts())
         self.log_dict(losses)
         self.trainer.should_stop |= self.global_step + 1 >= self.total_steps
         # DDP waits for a gradient of every parameter.
@@ -250,7 +248,6 @@ class AtlasModule(LightningModule):
 
     def _prepare_unlabelled(self) -> None:
         maker, self.unlabelled_cases = CaseMaker.of(self.atlas), []
-        self._gradients = Gradients()  # What it has recorded reads the cases that were there.
 
         def prepare(seen: Sighting) -> ContextCase:
             scan = self.data.read_scan(self.data.unlabelled[seen.name])
