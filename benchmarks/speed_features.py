@@ -38,6 +38,11 @@ def segmenting(device: str) -> Iterator[Timing]:
         yield ours
 
 
+def small(device: str) -> Iterator[Timing]:
+    atlas, scan = Atlas.load(ATLASES["hippocampus"]).to(device), held_out("hippocampus")[0].to(device)
+    yield timing("`Atlas.segment`, one hippocampus", lambda: atlas.segment(scan))
+
+
 def prior_loss(device: str) -> Iterator[Timing]:
     """Forward and backward on a patch at 2 mm, beside one step of a U-Net."""
     from monai.networks.nets import UNet
@@ -168,5 +173,5 @@ def large_training(device: str) -> Iterator[Timing]:
     yield _training(10)
 
 
-ROWS = (segmenting, prior_loss, study, batches, layers, commands)
+ROWS = (segmenting, small, prior_loss, study, batches, layers, commands)
 SLOW_ROWS = (shapes, training, large_training)
