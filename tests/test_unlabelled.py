@@ -30,7 +30,7 @@ def test_unlabelled_scans_teach_and_resume_and_wrong_ones_are_named(dataset, tmp
     write_volume(scan.with_data(scan.data + 1000), scans / "mr_0000.nii.gz")
     write_volume(scan.crop((0, 0, 0), (25, 100, 63)), scans / "arm_0000.nii.gz")
     (scans / "cut_0000.nii.gz").write_text("not a scan")
-    config = replace(QUICK, tuning=replace(QUICK.tuning, steps=180), unlabelled=UnlabelledConfig(rounds=1, steps=0.2))
+    config = replace(QUICK, tuning=replace(QUICK.tuning, steps=480), unlabelled=UnlabelledConfig(rounds=1, steps=0.1))
     data = DataConfig(str(dataset), cases=1, unlabelled=str(scans))
     job = TrainingJob(data, config, str(tmp_path / "a.mpam"), trainer={"accelerator": "cpu"})
 
@@ -38,9 +38,9 @@ def test_unlabelled_scans_teach_and_resume_and_wrong_ones_are_named(dataset, tmp
 
     class Snapshot(Callback):
         def on_train_batch_end(self, trainer, *_):
-            if trainer.global_step == 180:
+            if trainer.global_step == 480:
                 before.append(dice(trainer.lightning_module.atlas.segment(unseen[0]).mask, unseen[1]))
-            if trainer.global_step == 205:
+            if trainer.global_step == 505:
                 shutil.copytree(f"{job.out}.run", tmp_path / "b.mpam.run")
 
     whole = train(replace(job, trainer=job.trainer | {"callbacks": [Snapshot()]}))

@@ -74,7 +74,7 @@ def _seen(
     values[rows] = _with_lesions(context, before, among, warps, radii, draws).view_as(values[rows])
     # Each structure is brighter or darker by itself, as with another contrast phase or sequence.
     tones = config.tone * severity * draws.normal(*shape, len(cases[0].meanings), values.shape[-1])
-    seen += tones.shape[2] * torch.arange(shape.numel(), dtype=seen.dtype, device=draws.device).view(*shape, 1, 1)
+    seen += tones.shape[2] * torch.arange(math.prod(shape), dtype=seen.dtype, device=draws.device).view(*shape, 1, 1)
     for channel, tone in zip(values.unbind(-1), tones.unbind(-1), strict=True):
         channel += tone.flatten().index_select(0, seen.flatten()).view_as(seen)
 
