@@ -44,6 +44,13 @@ def test_a_batch_on_several_grids_is_sampled_as_each_alone():
     assert_close(VolumeBatch(volumes).sample(points), torch.stack(expected))
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.bfloat16])
+def test_voxels_of_any_type_are_sampled_at_many_points_or_none(dtype):
+    volume, points = oblique_grid().with_data(torch.randint(9, (60, 50, 40)).to(dtype)), 30 * torch.randn(9000, 3)
+    assert_close(volume.sample(points)[:9], volume.to(torch.float32).sample(points[:9]), atol=1e-3, rtol=0)
+    assert volume.sample(points[:0]).shape == volume.contains(points[:0]).shape == (0,)
+
+
 def test_channels_are_sampled_alike():
     volume, points = noise(channels=(2,)), torch.randn(3, 4, 3, dtype=torch.float64)
     assert_close(volume.sample(points)[..., 1], volume.with_data(volume.data[1]).sample(points))

@@ -1,7 +1,7 @@
 """Trilinear interpolation by reading each point's eight voxels.
 
-Unlike ``grid_sample``, it takes voxels of any dtype without converting them all. For many points it is also faster on a
-CPU.
+Unlike ``grid_sample``, it takes voxels in half precision without converting them all. For many points it is also faster
+on a CPU.
 """
 
 from collections.abc import Sequence

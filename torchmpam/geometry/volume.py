@@ -79,6 +79,11 @@ class Volume:
         matrix = homogeneous(torch.diag(2 / size), 1 / size - 1) @ self.affine.inverse()
         return matrix[[2, 1, 0]].to(self.data.device, non_blocking=True)
 
+    @property
+    def _is_compact(self) -> bool:
+        """Whether the voxels are fixed and in half precision, so that sampling should not convert them all."""
+        return self.data.dtype == torch.half and not self.data.requires_grad
+
     @cached_property
     def _trilinear(self) -> Trilinear:
         return Trilinear.of(self.channels, self.affine)
@@ -118,8 +123,9 @@ class Volume:
         Returns:
             ``(...,)`` values in the points' dtype, or ``(..., C)`` if the volume has channels.
         """
-        is_many = self.data.is_cpu and points.numel() > 3 * _MANY_POINTS and not self.data.requires_grad
-        if (mode, padding) == ("bilinear", "border") and (is_many or self.data.dtype == torch.half):
+        is_plain = self.data.is_cpu and self.data.is_floating_point() and not self.data.requires_grad
+        is_faster = self._is_compact or (is_plain and points.numel() > 3 * _MANY_POINTS)
+        if is_faster and (mode, padding) == ("bilinear", "border"):
             values = self._trilinear(points[None])
         else:
             grid = _mapped(self._world_to_grid, points).mT[None, None, None]
@@ -186,7 +192,7 @@ class VolumeBatch:
         return torch.stack([volume.contains(own) for volume, own in zip(self.volumes, points, strict=True)])
 
     def sample(self, points: Tensor) -> Tensor:
-        if all(volume.data.dtype == torch.half for volume in self.volumes):
+        if all(volume._is_compact for volume in self.volumes):
             values = Trilinear.joined([volume._trilinear for volume in self.volumes])(points)
             return values.reshape(points.shape[:-1] + self.volumes[0].data.shape[:-3])
         return torch.stack([volume.sample(own) for volume, own in zip(self.volumes, points, strict=True)])

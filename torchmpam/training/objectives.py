@@ -35,7 +35,7 @@ def boundary_losses(
     The scales share no parameter, so the same draws serve all.
     """
     sampling, reach, shape = prior.sampling, prior.sampling.config.rays.reach, (len(cases), count)
-    vertices = draws.index(len(prior.vertices), math.prod(shape)).view(shape)
+    vertices = draws.index(len(prior.vertices), *shape)
     parts = [
         (each.surface.vertices[own], each.normals[own], each.organ[own])
         for each, own in zip(cases, vertices, strict=True)
@@ -62,9 +62,8 @@ def boundary_losses(
     directions, organ, losses = directions.flatten(0, 1), organ.flatten(0, 1), []
     for scale, step in enumerate(sampling.steps):
         level = _Varied([case.levels[scale] for case in cases], masks, lesions, organ, step, config, draws)
-        predicted = prior.probabilities(
-            level, scale, Rays(points[:, scale].flatten(0, 1), directions, places, organ), reach
-        )
+        rays = Rays(points[:, scale].flatten(0, 1), directions, places, organ)
+        predicted = prior.probabilities(level, scale, rays, reach)
         wanted = F.pad(truth[:, scale].flatten(0, 1), [(predicted.shape[-1] - truth.shape[-1]) // 2] * 2)
         losses.append(-(wanted * (predicted + 1e-20).log()).sum(-1).mean())
     return torch.stack(losses)
@@ -91,9 +90,8 @@ class _Varied(VolumeBatch):
 
 def _drawn(ignored: Volume, points: Tensor, strides: Tensor, reach: int) -> Tensor:
     """``(..., 2 reach + 3)`` how far the label was drawn on both sides of each offset; for the two ends, all along."""
-    known = 1 - sample_profiles(
-        ignored, points, strides, torch.arange(2 * reach + 2, device=points.device) - reach - 0.5
-    )
+    edges = torch.arange(2 * reach + 2, device=points.device) - reach - 0.5
+    known = 1 - sample_profiles(ignored, points, strides, edges)
     throughout = known.mean(-1, keepdim=True)
     return torch.cat([throughout, known[..., 1:] * known[..., :-1], throughout], -1)
 
