@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from torchmpam.training.draws import Draws
-from torchmpam.training.gradients import Part, side_by_side
+from torchmpam.training.gradients import Part, run_parts
 
 
 def test_draws_are_independent_of_each_other_however_many_are_dealt(device):
@@ -20,6 +20,6 @@ def test_parts_side_by_side_get_the_gradients_of_one_backward_pass(device, three
         Part(names, layer, lambda layer=layer: layer(inputs).square().mean(0))
         for names, layer in zip(("a", "bcd"), layers, strict=True)
     ]
-    expected, (losses, total) = torch.cat([each.losses() for each in parts]), side_by_side(parts)
+    expected, (losses, total) = torch.cat([each.losses() for each in parts]), run_parts(parts)
     assert_close((losses, total), (dict(zip("abcd", expected, strict=True)), expected.sum()))
     assert_close(torch.autograd.grad(3 * total, parameters), torch.autograd.grad(3 * expected.sum(), parameters))

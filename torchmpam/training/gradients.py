@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 
 @full_precision()
-def side_by_side(parts: Sequence[Part]) -> tuple[dict[str, Tensor], Tensor]:
+def run_parts(parts: Sequence[Part]) -> tuple[dict[str, Tensor], Tensor]:
     """All the parts' losses, and their sum, whose backward pass only hands the parameters their gradients."""
     parameters = _flat([each for part in parts for each in part.parameters])
     for_each = in_threads(silently) if parameters.is_cpu else silently

@@ -31,7 +31,7 @@ from torchmpam.training.cache import Cache
 from torchmpam.training.cases import CaseMaker, ContextCase, TuningCase, having
 from torchmpam.training.config import AtlasConfig
 from torchmpam.training.data import ScanDataModule
-from torchmpam.training.gradients import side_by_side
+from torchmpam.training.gradients import run_parts
 from torchmpam.training.schedule import Schedule
 from torchmpam.training.step import Step
 from torchmpam.training.unlabelled import Sighting, as_case, scans_of_round, sighting
@@ -134,7 +134,7 @@ class AtlasModule(LightningModule):
 
     def training_step(self, batch: int, index: int) -> Tensor:
         where = self.global_step, self.global_rank, self.trainer.world_size
-        losses, total = side_by_side(Step(self.atlas, self.config, self.cases, self.unlabelled_cases, *where).parts())
+        losses, total = run_parts(Step(self.atlas, self.config, self.cases, self.unlabelled_cases, *where).parts())
         self.log_dict(losses)
         self.trainer.should_stop |= self.global_step + 1 >= self.total_steps
         # DDP waits for a gradient of every parameter.
