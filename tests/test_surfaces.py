@@ -8,13 +8,25 @@ from torchmpam import InputError, Surface, Volume
 from torchmpam.geometry import mask_to_surface, surface_to_mask
 from torchmpam.geometry.harmonics import surface_harmonics
 from torchmpam.geometry.intersections import crossing_faces, untangle
+from torchmpam.geometry.surface import joined
 from torchmpam.geometry.transforms import fit_transform, transform_points
+from torchmpam.geometry.voxelising import winding_numbers
 
 
 def test_area_and_volume_match_trimesh():
     surface = bean(dtype=torch.float64).transformed(pose(dtype=torch.float64))
     assert float(surface.volume()) == pytest.approx(as_trimesh(surface).volume)
     assert float(surface.area()) == pytest.approx(as_trimesh(surface).area)
+
+
+def test_winding_numbers_count_the_balls_that_hold_a_point_less_those_inside_out():
+    ball, points = ellipsoid((1, 1, 1), 3), 0.7 * torch.randn(400, 3)
+    centres, signs = torch.tensor([[0, 0, 0], [0.5, 0, 0], [0, 0.8, 0.5]]), torch.tensor([1, 1, -1])
+    balls = [(ball if sign > 0 else ball.with_vertices(-ball.vertices)) for sign in signs]
+    surface = joined([each.with_vertices(each.vertices + at) for each, at in zip(balls, centres, strict=True)])
+    distances = torch.cdist(points, centres)
+    clear = ((distances - 1).abs() > 0.02).all(1)
+    assert winding_numbers(points, surface)[clear].tolist() == ((distances < 1) * signs).sum(1)[clear].tolist()
 
 
 def test_a_spheres_normals_point_outward_and_are_differentiable():

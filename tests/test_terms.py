@@ -73,6 +73,9 @@ def test_the_context_model_reads_its_warped_constellation_and_is_differentiable(
     )
     assert_close(context.survey(Pyramid.of(levels(voxels)), points, warp), context(readings))
     assert gradcheck(lambda x: context.survey(Pyramid.of(levels(x)), points, warp).inside, voxels, fast_mode=True)
+    pyramid = Pyramid.of(levels(voxels))
+    centres = pyramid.grids[0].points()
+    assert_close(context.survey_voxels(pyramid, centres, warp), context.survey(pyramid, centres, warp))
 
 
 def test_each_channel_is_blurred_and_sampled_by_itself():

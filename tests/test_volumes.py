@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 from torchmpam import InputError, Volume
 from torchmpam.geometry import sample_profiles
-from torchmpam.geometry.resampling import downsample, resample_mask
+from torchmpam.geometry.packing import Packed, PackedBatch
+from torchmpam.geometry.resampling import downsample, resample_mask, resample_parallel
 from torchmpam.geometry.transforms import transform_points
-from torchmpam.geometry.volume import VolumeBatch
 
 
 def noise(shape=(9, 8, 7), channels=()):
@@ -27,21 +27,31 @@ def test_sampling_matches_scipy_inside_and_outside(device, count):
     assert_close(sampled.cpu(), torch.from_numpy(expected))
 
 
-@pytest.mark.parametrize("shape", [(9, 8, 7), (9, 2, 7)])
-def test_a_view_of_half_precision_channels_is_sampled_as_a_copy_in_double(device, shape):
-    whole = noise(shape, channels=(2,)).to(device, torch.half)
-    view = whole.with_data(whole.data.mT.contiguous().mT).crop([2, 1, 0], [8, 6, 5])
-    points = (5 * torch.randn(40, 3, dtype=torch.float64)).to(device).requires_grad_()
-    assert_close(view.sample(points), view.to(torch.float64).sample(points))
-    assert gradcheck(view.sample, points, nondet_tol=1e-9)
-    assert view.sample(points * torch.nan).shape == (40, 2)
+@pytest.mark.parametrize("shape", [(9, 8, 7), (2, 2, 2), (9, 1, 7), (250, 250, 3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 0.01)])
+def test_many_points_are_interpolated_as_scipy_does_within_and_beyond_the_scan(shape, dtype, tolerance):
+    volume = oblique_grid().with_data(torch.rand(2, *shape, dtype=dtype))
+    voxels = (1.4 * torch.rand(5000, 3, dtype=torch.float64) - 0.2) * torch.tensor(shape)
+    expected = np.stack([map_coordinates(each, voxels.numpy().T, order=1, mode="nearest") for each in volume.data], -1)
+    points = transform_points(volume.affine, voxels).to(dtype)
+    assert_close(volume.sample(points), torch.from_numpy(expected), atol=tolerance, rtol=0)
+    assert volume.sample(points * torch.nan).shape == (5000, 2)
 
 
-def test_a_batch_on_several_grids_is_sampled_as_each_alone():
-    volumes = [noise(shape, channels=(2,)).to(torch.half) for shape in ((9, 8, 7), (4, 1, 12))]
-    points = 5 * torch.randn(2, 6, 5, 3)
-    expected = [volume.to(torch.float32).sample(own) for volume, own in zip(volumes, points, strict=True)]
-    assert_close(VolumeBatch(volumes).sample(points), torch.stack(expected))
+def test_packed_volumes_on_several_grids_are_sampled_as_their_voxels_are(device):
+    volumes = [oblique_grid().with_data(4 * torch.rand(2, *shape).mT - 2) for shape in ((9, 8, 7), (4, 1, 12))]
+    packed, points = [Packed.of(each).to(device) for each in volumes], 5 * torch.randn(2, 6, 5, 3, device=device)
+    for volume, kept, own, values in zip(volumes, packed, points, PackedBatch(packed).sample(points), strict=True):
+        assert_close(kept.data.cpu(), volume.data, atol=0.008, rtol=0)
+        assert_close(values, kept.with_data(kept.data).sample(own), atol=1e-4, rtol=0)
+        assert_close(kept.sample(own), values)
+
+
+def test_resampling_on_a_parallel_grid_is_sampling_at_its_points():
+    volume = noise((9, 8, 7), channels=(2,))
+    zoom = torch.tensor([[0.3, 0, 0, -2], [0, 2, 0, 1], [0, 0, 0.5, 0.2], [0, 0, 0, 1]], dtype=torch.float64)
+    grid = Volume(volume.data.new_zeros(40, 5, 6), volume.affine @ zoom)
+    assert_close(resample_parallel(volume, grid).data, volume.sample(grid.points()).movedim(-1, 0))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.bfloat16])

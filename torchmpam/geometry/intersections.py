@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmpam.geometry.surface import Surface, columns
+from torchmpam.geometry.voxelising import winding_numbers
 
 _ROUNDS, _STEPS_BACK = 24, 2
 _PATIENCE = 5  # Rounds with no fewer crossings, after which a repair is given up.
@@ -86,9 +87,8 @@ def _repaired(surface: Surface) -> Surface | None:
         normals, near = surface.normals(), share[:, 0] > 0
         # Just outside the surface, this is 0 where it is sound, -1 where it is inside out, and 1 where it overlaps.
         winding = torch.zeros_like(share)
-        winding[near, 0] = (
-            _winding_numbers((surface.vertices + 1e-2 * push * normals)[near], surface).round().clamp(-1, 1)
-        )
+        outside = (surface.vertices + 1e-2 * push * normals)[near]
+        winding[near, 0] = winding_numbers(outside, surface).clamp(-1, 1).to(share)
         vertices = surface.vertices - push * topology.smoothed(winding * normals, 0.6) * near[:, None]
         if not attempt % 2:
             vertices = topology.smoothed(topology.smoothed(vertices, share / 2), share / 2)
@@ -117,14 +117,3 @@ def _around(surface: Surface, faces: Tensor, rings: int) -> Tensor:
     for _ in range(rings):
         share = share.maximum(surface.topology.smoothed(share))
     return share
-
-
-def _winding_numbers(points: Tensor, surface: Surface) -> Tensor:
-    """``(N,)`` sums of the faces' solid angles, over 4π (van Oosterom and Strackee 1983)."""
-    corners, numbers = surface.vertices[surface.faces].permute(1, 2, 0).contiguous(), []
-    for part in points.split(16):
-        a, b, c = spokes = corners[:, :, None] - part.mT[..., None]
-        la, lb, lc = spokes.square().sum(1).sqrt()
-        across = la * lb * lc + (a * b).sum(0) * lc + (b * c).sum(0) * la + (c * a).sum(0) * lb
-        numbers.append((a * torch.linalg.cross(b, c, dim=0)).sum(0).atan2(across).sum(-1))
-    return torch.cat(numbers) / (2 * torch.pi)

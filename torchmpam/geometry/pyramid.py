@@ -1,11 +1,13 @@
 """A scan at several resolutions in one buffer, from which many voxels are read far faster than by interpolation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from torchmpam.geometry.packing import STEPS, packed
 from torchmpam.geometry.transforms import homogeneous, transform_points
 from torchmpam.geometry.volume import Volume
 
@@ -48,9 +50,9 @@ class Pyramid:
         tensors = {name: each.to(device) for name, each in vars(self).items() if isinstance(each, Tensor)}
         return replace(self, grids=grids, **tensors)
 
-    def halved(self) -> Pyramid:
-        """In half the memory. It reads the same to three digits."""
-        return replace(self, values=self.values.half())
+    def packed(self) -> Pyramid:
+        """In a quarter of the memory."""
+        return replace(self, values=packed(self.values))
 
     def places(self, points: Tensor) -> Tensor:
         """``(3, N)`` of ``(N, 3)`` points in RAS mm."""
@@ -63,15 +65,28 @@ class Pyramid:
 
     def indices(self, places: Tensor) -> Tensor:
         """``(N, L, P)`` the voxel nearest to each of ``(3, N, L, P)`` places, of the first L levels."""
-        factors, shifts, last = self.scaling[..., : places.shape[2], :]
-        first, second, start = self.strides[:, : places.shape[2]]
-        x, y, z = torch.addcmul(shifts, places.detach(), factors).clamp_min_(0).clamp_max_(last).int()
+        (x, y, z), (first, second, start) = self._voxels(places), self.strides[:, : places.shape[2]]
         return z.addcmul_(x, first).addcmul_(y, second).add_(start)
+
+    def indexer(self, offsets: Tensor) -> Callable[[Tensor], Tensor]:
+        """From ``(N, 3)`` of the finest voxels to the :meth:`indices` of the same ``(3, L, P)`` offsets from each.
+
+        Each axis adds its own part to an index, so the parts are looked up in three small tables.
+        """
+        line = torch.arange(max(self.grids[0].shape), dtype=offsets.dtype, device=offsets.device)
+        (x, y, z), (first, second, start) = self._voxels(offsets[:, None] + line[:, None, None]), self.strides
+        tables = x * first, y * second, z + start
+        return lambda voxels: reduce(Tensor.add_, map(torch.index_select, tables, (0, 0, 0), voxels.mT, strict=True))
+
+    def _voxels(self, places: Tensor) -> Tensor:
+        factors, shifts, last = self.scaling[..., : places.shape[2], :]
+        return torch.addcmul(shifts, places.detach(), factors).clamp_min_(0).clamp_max_(last).int()
 
     def read(self, indices: Tensor) -> Tensor:
         """``(..., C)`` values; differentiable in the voxels."""
         channels = [channel.index_select(0, indices.flatten()).view_as(indices) for channel in self.values]
-        return (torch.stack(channels, -1) if len(channels) > 1 else channels[0][..., None]).to(self.to_places.dtype)
+        values = torch.stack(channels, -1) if len(channels) > 1 else channels[0][..., None]
+        return values if values.is_floating_point() else values.to(self.to_places.dtype).div_(STEPS)
 
     def lattice(self, points: Tensor, margin: float, spacing: float) -> Volume:
         """A grid of finest voxels about ``spacing`` mm apart, within ``margin`` mm of the box of some points."""

@@ -84,6 +84,15 @@ def downsample(volume: Volume, spacing: float, convert: Callable[[Tensor], Tenso
     return Volume(first(planes), affine)
 
 
+def resample_parallel(volume: Volume, grid: Volume) -> Volume:
+    """Interpolate a volume on a grid whose axes are parallel to its own. Beyond it, its outermost voxels repeat."""
+    matrices, to_voxels = [], volume.affine.inverse() @ grid.affine
+    for axis, (size, count) in enumerate(zip(volume.shape, grid.shape, strict=True)):
+        positions = to_voxels[axis, axis] * torch.arange(count, dtype=torch.float64) + to_voxels[axis, 3]
+        matrices.append(_linear(positions.clamp(0, size - 1), size).to(volume.data, non_blocking=True))
+    return grid.with_data(filter_axes(volume.data, matrices))
+
+
 def _linear(positions: Tensor, size: int) -> Tensor:
     return (1 - (positions[:, None] - torch.arange(size)).abs()).clamp_min(0)
 

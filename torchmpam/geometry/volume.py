@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.errors import InputError
-from torchmpam.geometry.interpolation import Trilinear
+from torchmpam.geometry.planes import Planes
 from torchmpam.geometry.transforms import homogeneous, transform_points
 
-_MANY_POINTS = 8000  # From here on, a CPU interpolates faster without grid_sample.
+_MANY_POINTS = 2000  # From here on, interpolating in planes repays its further operations.
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,14 +79,9 @@ class Volume:
         matrix = homogeneous(torch.diag(2 / size), 1 / size - 1) @ self.affine.inverse()
         return matrix[[2, 1, 0]].to(self.data.device, non_blocking=True)
 
-    @property
-    def _is_compact(self) -> bool:
-        """Whether the voxels are fixed and in half precision, so that sampling should not convert them all."""
-        return self.data.dtype == torch.half and not self.data.requires_grad
-
     @cached_property
-    def _trilinear(self) -> Trilinear:
-        return Trilinear.of(self.channels, self.affine)
+    def _planes(self) -> Planes | None:
+        return Planes.of(self.channels, self.affine) if Planes.suit(self.channels) else None
 
     def millilitres(self) -> float:
         """The volume of a mask's non-zero voxels."""
@@ -123,10 +118,14 @@ class Volume:
         Returns:
             ``(...,)`` values in the points' dtype, or ``(..., C)`` if the volume has channels.
         """
-        is_plain = self.data.is_cpu and self.data.is_floating_point() and not self.data.requires_grad
-        is_faster = self._is_compact or (is_plain and points.numel() > 3 * _MANY_POINTS)
-        if is_faster and (mode, padding) == ("bilinear", "border"):
-            values = self._trilinear(points[None])
+        is_fixed = points.dtype == self.data.dtype and not (self.data.requires_grad or points.requires_grad)
+        if (
+            (mode, padding) == ("bilinear", "border")
+            and is_fixed
+            and points.numel() > 3 * _MANY_POINTS
+            and self._planes
+        ):
+            values = self._planes(points)
         else:
             grid = _mapped(self._world_to_grid, points).mT[None, None, None]
             values = _interpolated(self.channels[None].to(points.dtype), grid, mode, padding).movedim(1, -1)
@@ -192,9 +191,6 @@ class VolumeBatch:
         return torch.stack([volume.contains(own) for volume, own in zip(self.volumes, points, strict=True)])
 
     def sample(self, points: Tensor) -> Tensor:
-        if all(volume._is_compact for volume in self.volumes):
-            values = Trilinear.joined([volume._trilinear for volume in self.volumes])(points)
-            return values.reshape(points.shape[:-1] + self.volumes[0].data.shape[:-3])
         return torch.stack([volume.sample(own) for volume, own in zip(self.volumes, points, strict=True)])
 
     def map(self, function: Callable[[Volume], Volume]) -> VolumeBatch:

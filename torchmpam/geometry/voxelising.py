@@ -65,18 +65,30 @@ def _inside(surface: Surface, grid: Volume) -> Tensor:
     # The faces come last, as long rows are what a CPU is fast at.
     corners = columns(vertices.mT, surface.topology.corners).view(3, 3, -1)
     face, column = _covered_columns(corners[:2], box.shape)
-    corners = columns(corners, face)
-    x, y = corners[:2] - column[:, None]
-    areas = x.roll(-1, 0) * y.roll(1, 0) - y.roll(-1, 0) * x.roll(1, 0)
-    # A column that misses its face crosses it zero times.
-    signs = (areas.amin(0) > 0).to(torch.int8) - (areas.amax(0) < 0).to(torch.int8)
-    depth = ((areas * corners[2]).sum(0) / areas.sum(0)).nan_to_num_()
+    signs, depth = _crossings(columns(corners, face), column)
 
     crossings = torch.zeros((*box.shape[:2], box.shape[2] + 1), dtype=torch.int8, device=vertices.device)
     crossings.index_put_((*column, depth.ceil().clamp(0, box.shape[2]).long()), signs, accumulate=True)
     entering = -Surface(vertices, surface.topology).volume().sign().to(torch.int8)
     box.data.copy_(crossings.cumsum_(2).mul_(entering)[..., :-1] > 0)
     return mask.data
+
+
+def winding_numbers(points: Tensor, surface: Surface) -> Tensor:
+    """``(N,)`` how often a closed surface winds around each of ``(N, 3)`` points: its signed crossings above it."""
+    points, corners = points.double().mT, columns(surface.vertices.double().mT, surface.topology.corners).view(3, 3, -1)
+    (x, y), (low, high) = points[:2, :, None], corners.aminmax(dim=1)
+    point, face = ((x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])).nonzero().unbind(1)
+    signs, depth = _crossings(columns(corners, face), points[:2, point] + points.new_tensor(_NUDGE)[:2, None])
+    return signs.new_zeros(points.shape[1]).index_add(0, point, signs * (depth > points[2, point]))
+
+
+def _crossings(triangles: Tensor, lines: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether ``(xy, N)`` lines leave (1), enter (-1) or miss their ``(xyz, 3, N)`` faces, and at which z."""
+    x, y = triangles[:2] - lines[:, None]
+    areas = x.roll(-1, 0) * y.roll(1, 0) - y.roll(-1, 0) * x.roll(1, 0)
+    signs = (areas.amin(0) > 0).to(torch.int8) - (areas.amax(0) < 0).to(torch.int8)
+    return signs, ((areas * triangles[2]).sum(0) / areas.sum(0)).nan_to_num_()
 
 
 def _covered_columns(triangles: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ class ContactConfig(Settings):
         weight: Its springs' strength, against a sure boundary's pull at a width of one sample.
         depth: The deepest overlap that it sees.
         gap: The widest gap that it closes.
-        least_region: A surface whose Dice with the context network's belief is below this pushes no other.
+        least_region: A surface pushes no other until its Dice with the context network's belief has passed this.
         thinnest: A structure resists becoming thinner than so many of its finest samples, or half its usual,
         firmness: with springs of this strength.
     """

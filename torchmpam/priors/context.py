@@ -1,6 +1,6 @@
 """One network for a whole anatomy: from what surrounds a point, it tells the structure there, and where that is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchmpam.geometry.precision import recomputed
 from torchmpam.geometry.pyramid import Pyramid
+from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
 from torchmpam.priors.intensity import Normalisation, Scan
 from torchmpam.settings import Settings
@@ -111,12 +112,12 @@ class ContextModel(nn.Module):
         """Interpret ``(N, L, P, C)`` intensities."""
         config, values = self.reading.config, readings.mT
         centred = values - (mean := values.mean(-1, keepdim=True))
-        variance = (centred * centred).mean(-1, keepdim=True) + _FLAT
+        variance = centred.norm(dim=-1, keepdim=True).square() / config.probes + _FLAT
         features: Sequence[Tensor] = [centred * variance.rsqrt() if config.standardised else values]
         if config.likeness:
             # The finest level is too noisy to say what the point's own tissue is.
-            own = values[:, min(1, config.levels - 1), None, :, :1]
-            likeness = (values - own).square().add_(1 / 8).reciprocal().mul(1 / 4).sub_(1)
+            differences = values - values[:, min(1, config.levels - 1), None, :, :1]
+            likeness = values.new_full((), 0.5).addcmul(differences, differences, value=4).reciprocal_() - 1
             features = [*features, likeness, mean, variance.log()]
         with torch.autocast(values.device.type, torch.bfloat16, _has_bfloat16(values)):
             hidden = self.network[:-1](torch.cat(list(features), -1).mT.flatten(1))
@@ -143,15 +144,20 @@ class ContextModel(nn.Module):
             warp: ``(..., 3, 3)`` turns and stretches the constellation, for a patient who is not upright or typical.
         """
         warp = torch.eye(3, dtype=points.dtype, device=points.device) if warp is None else warp
+        return self._asked(partial(self.read, pyramid), points, warp.expand(*points.shape, 3))
+
+    def survey_voxels(self, pyramid: Pyramid, points: Tensor, warp: Tensor) -> Whereabouts:
+        """A faster :meth:`survey` of centres of the pyramid's finest voxels, all with one ``(3, 3)`` warp."""
+        offsets = (self.constellation @ (pyramid.to_places[:3, :3] @ warp).mT).movedim(-1, 0)
+        voxels, indexer = transform_points(pyramid.to_places, points).round().long(), pyramid.indexer(offsets)
+        return self._asked(lambda some: pyramid.read(indexer(some)), voxels)
+
+    def _asked(self, read: Callable[..., Tensor], points: Tensor, *more: Tensor) -> Whereabouts:
+        """Interpret what is read at some of ``(..., 3)`` points at a time, given as many rows of ``more``."""
         shape, count = points.shape[:-1], _CPU_POINTS if points.is_cpu else _GPU_POINTS
-
-        def ask(points: Tensor, warps: Tensor) -> tuple[Tensor, ...]:
-            return tuple(self(self.read(pyramid, points, warps)))
-
-        run = partial(recomputed, ask)
-        parts = points.reshape(-1, 3).split(count), warp.expand(*shape, 3, 3).reshape(-1, 3, 3).split(count)
-        answers = zip(*map(run, *parts, strict=True), strict=True)
-        return Whereabouts(*(torch.cat(each).unflatten(0, shape) for each in answers))
+        parts = (each.reshape(-1, *each.shape[len(shape) :]).split(count) for each in (points, *more))
+        answers = (recomputed(lambda *rows: tuple(self(read(*rows))), *part) for part in zip(*parts, strict=True))
+        return Whereabouts(*(torch.cat(each).unflatten(0, shape) for each in zip(*answers, strict=True)))
 
 
 def _has_bfloat16(like: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmpam.geometry.pyramid import Pyramid
-from torchmpam.geometry.resampling import blurred
+from torchmpam.geometry.resampling import blurred, resample_parallel
 from torchmpam.geometry.surface import Surface
 from torchmpam.geometry.transforms import transform_points
 from torchmpam.geometry.volume import Volume
@@ -49,7 +49,7 @@ class Beliefs:
         budget, spacing = config.first_points * structures**0.5, float(box.spacing.min())
         while (grid := pyramid.lattice(points, _MARGIN * radius, spacing)).data.numel() > budget:
             spacing *= 1.1
-        logits = context.survey(pyramid, grid.points(), warp).inside
+        logits = context.survey_voxels(pyramid, grid.points(), warp).inside
         return cls(context, pyramid, warp, config, grid.with_data(logits.movedim(-1, 0).contiguous()))
 
     def probabilities(self, rows: Tensor, naming: float) -> Volume:
@@ -78,17 +78,18 @@ class Beliefs:
         """A structure's log odds around its surface, ``cell`` mm apart. The network is asked again where it doubted."""
         assert self.prior is not None
         grid = self.pyramid.lattice(surface.vertices, _MARGIN * float(surface.radius().detach()), cell)
-        points, coarse = grid.points().view(-1, 3), self.logits.around(grid.corners, 0.0)
+        coarse = self.logits.around(grid.corners, 0.0)
         logits, prior = (each.data.movedim(0, -1) for each in (coarse, self.prior.around(grid.corners, 0.0)))
-        odds = coarse.with_data(self._log_odds(logits, prior, index)).sample(points)
+        odds = resample_parallel(coarse.with_data(self._log_odds(logits, prior, index)), grid).data
         sureness = odds.detach().abs()
-        least = sureness.topk(min(self.config.points, len(odds)), largest=False, sorted=False).values
+        least = sureness.flatten().topk(min(self.config.points, odds.numel()), largest=False, sorted=False).values
         bound = least.max().clamp_max(self.config.settled)
-        doubtful = (sureness <= bound.maximum(sureness.min())).nonzero()[: self.config.points, 0]
-        logits = self.context.survey(self.pyramid, points[doubtful], self.warp).inside
-        odds = odds.index_put((doubtful,), self._log_odds(logits, self.prior.sample(points[doubtful]), index))
+        doubtful = (sureness <= bound.maximum(sureness.min())).nonzero()[: self.config.points]
+        points = transform_points(grid.affine.to(odds), doubtful.to(odds))
+        logits = self.context.survey_voxels(self.pyramid, points, self.warp).inside
+        odds = odds.index_put(doubtful.unbind(1), self._log_odds(logits, self.prior.sample(points), index))
         odds = odds.clamp(-2 * self.config.surest, 2 * self.config.surest)
-        return blurred(grid.with_data(odds.view(grid.shape)), 0.5 * cell)
+        return blurred(grid.with_data(odds), 0.5 * cell)
 
     def _log_odds(self, logits: Tensor, prior: Tensor, index: int) -> Tensor:
         """Of one of ``(..., S)`` structures, against all others and the background, whose logit is 0."""

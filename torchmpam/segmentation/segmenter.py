@@ -45,6 +45,8 @@ class Attempt(NamedTuple):
     path: list[Surface]
     terms: Sequence[BoundTerm] = ()
     """The user's."""
+    is_present: bool = False
+    """Whether it has once agreed with the context network enough to push its neighbours."""
 
     @property
     def surface(self) -> Surface:
@@ -104,6 +106,7 @@ class Segmenter:
     def advance(self, scans: Sequence[Attempts], stages: Sequence[Stage]) -> list[Attempts]:
         """The attempts after more stages. Scans are a batch, and structures see each other as each stage begins."""
         for stage in stages if scans else ():
+            scans = [list(map(self._noticed, attempts)) if len(attempts) > 1 else attempts for attempts in scans]
             advance = partial(self._advanced, scans, list(map(self._contacts, scans)), stage)
             # A user's term may keep state, so it is never called from two threads.
             advanced = self._each(advance, in_turn=any(each.terms for attempts in scans for each in attempts))
@@ -204,16 +207,20 @@ class Segmenter:
             fittest = evolve(shape, fit_transform(shape.mean, starts.vertices, "affine"), cost, self.config.evolution)
         return _extended([attempt], [fittest])[0]
 
+    def _noticed(self, attempt: Attempt) -> Attempt:
+        least = self.config.contact.least_region
+        return attempt._replace(
+            is_present=attempt.is_present or bool(verdict.region_sign(attempt.surface, attempt.odds) > least)
+        )
+
     def _contacts(self, attempts: Attempts) -> list[list[BoundTerm]]:
         """Each structure's contact term, if it has one. A structure that seems to be absent pushes no other."""
         contacts: list[list[BoundTerm]] = [[] for _ in attempts]
-        if len(attempts) > 1 and self.config.contact.weight:
-            least = self.config.contact.least_region
-            present = [n for n, each in enumerate(attempts) if verdict.region_sign(each.surface, each.odds) > least]
+        if self.config.contact.weight and (present := [n for n, each in enumerate(attempts) if each.is_present]):
             surfaces = [attempts[n].surface for n in present]
             samplings = [self.structures[n].appearance_prior.sampling for n in present]
             touching = self.arrangement.touching[present][:, present]
-            terms = Contact.among(surfaces, touching, samplings, self.config.contact) if present else []
+            terms = Contact.among(surfaces, touching, samplings, self.config.contact)
             for n, term in zip(present, terms, strict=True):
                 contacts[n].append(term)
         return contacts

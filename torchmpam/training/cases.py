@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmpam.atlas import Atlas
+from torchmpam.geometry.packing import Packed
 from torchmpam.geometry.pyramid import Pyramid
 from torchmpam.geometry.resampling import downsample, resample_mask
 from torchmpam.geometry.surface import Surface
@@ -39,13 +40,13 @@ class Movable:
 
 @dataclass(frozen=True)
 class StructureCase(Movable):
-    """One structure of a case, for its appearance prior. Its voxels are in half precision."""
+    """One structure of a case, for its appearance prior."""
 
-    levels: list[Volume]
+    levels: list[Packed]
     """The prior's pyramid around it, coarsest first."""
-    mask: Volume
+    mask: Packed
     """Its label, as floats. Beyond the scan it repeats, so that a cut face is not a boundary."""
-    ignored: Volume | None
+    ignored: Packed | None
     """Likewise what was not drawn, if anything. There the mask is a guess, and teaches nothing."""
     surface: Surface
     """The reference, registered to the label."""
@@ -64,17 +65,15 @@ class StructureCase(Movable):
             margin = radius / 5 + float(volume.spacing.max())
             return downsample(volume.around(surface.vertices, margin), 0.7 * sampling.steps[-1])
 
-        mask, ignored = near(label.mask), label.ignored and near(label.ignored).to(torch.half)
+        mask, ignored = near(label.mask), Packed.of(near(label.ignored)) if label.ignored else None
         organ = organ_intensity(levels[0], surface, sampling.normalisation.by_scan)
         fingerprint = float(mask.data.sum() * levels[0].data.square().mean())
         reach = 2 * rays.reach + max(rays.inward, rays.outward)
-        levels = [
-            level.around(surface.vertices, reach * step).to(torch.half)
+        kept = [
+            Packed.of(level.around(surface.vertices, reach * step))
             for level, step in zip(levels, sampling.steps, strict=True)
         ]
-        return cls(
-            levels, mask.to(torch.half), ignored, surface, surface.normals(), surface.radius(), organ, fingerprint
-        )
+        return cls(kept, Packed.of(mask), ignored, surface, surface.normals(), surface.radius(), organ, fingerprint)
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ class ContextCase(Movable):
             classes = classes.with_data(classes.data.masked_fill(mask.data, value)) if mask else classes
         grid = pyramid.grids[0]
         return cls(
-            pyramid.halved(),
+            pyramid.packed(),
             classes=torch.cat([resample_mask(classes, level).data.flatten() for level in pyramid.grids]),
             meanings=meanings,
             inner=torch.stack(inner),

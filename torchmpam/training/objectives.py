@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchmpam.geometry.packing import PackedBatch
 from torchmpam.geometry.pairwise import nearest
 from torchmpam.geometry.profiles import sample_profiles
 from torchmpam.geometry.volume import Volume, VolumeBatch
@@ -49,7 +50,7 @@ def boundary_losses(
     points = torch.stack([origins + step * away for step in sampling.steps], 1)
     strides = torch.stack([step * directions for step in sampling.steps], 1)
     inner = points - _MARGIN * sampling.steps[-1] * normals[:, None]
-    masks = VolumeBatch([case.mask for case in cases])
+    masks = PackedBatch([case.mask for case in cases])
     truth = mask_endings(masks, inner, strides, 1.0, reach)
     for case, own, starts, along in zip(cases, truth, points, strides, strict=True):
         if case.ignored is not None:
@@ -70,7 +71,7 @@ def boundary_losses(
 
 
 @dataclass(frozen=True)
-class _Varied(VolumeBatch):
+class _Varied(PackedBatch):
     """The cases' levels as one, in which each of N rays, a case at a time, sees a scan that is changed its own way."""
 
     masks: VolumeBatch

@@ -9,20 +9,20 @@ from torch import Tensor, nn
 from torchmpam.clustering.mixture import Gaussians
 
 
-class _PlusSquares(torch.autograd.Function):
-    """``(...,)`` + Σ ``(R, ...)``², which autograd would pass over several times; it is most of tuning's work."""
+class _LessHalfSquares(torch.autograd.Function):
+    """``(...,)`` - Σ ``(R, ...)``² / 2, in place, which autograd would pass over several times."""
 
     @staticmethod
     def forward(ctx: Any, base: Tensor, terms: Tensor) -> Tensor:
         ctx.save_for_backward(terms)
-        total = base.addcmul(terms[0], terms[0])
-        for term in terms[1:]:
-            total.addcmul_(term, term)
-        return total
+        ctx.mark_dirty(base)
+        for term in terms:
+            base.addcmul_(term, term, value=-0.5)
+        return base
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, ctx.saved_tensors[0] * (2 * gradient)
+        return gradient, ctx.saved_tensors[0] * -gradient
 
 
 class ProfileModes(nn.Module):
@@ -57,14 +57,13 @@ class ProfileModes(nn.Module):
         weights = harmonics.mT @ (smooth.clamp_min(0) + 0.3 / posteriors.shape[1]).log() / len(harmonics)
         return cls(modes.means.clone(), diagonals, factors.contiguous(), weights[:, None].repeat(1, 3, 1))
 
-    def mahalanobis(self, profiles: Tensor) -> Tensor:
-        """``(..., K)`` squared distances of ``(..., D)`` profiles."""
-        precisions, factors, rows = self.diagonals.square(), self.factors, profiles.flatten(0, -2)
-        diagonal = F.linear(rows, -2 * precisions * self.means, (precisions * self.means.square()).sum(-1))
-        diagonal.addmm_(rows * rows, precisions.mT)
-        shifts = -(factors * self.means).sum(-1)[:, None]
-        projected = torch.baddbmm(shifts, rows.expand(len(factors), -1, -1), factors.mT)
-        return _PlusSquares.apply(diagonal, projected).view(*profiles.shape[:-1], -1)
+    def exponents(self, profiles: Tensor) -> Tensor:
+        """``(M, K)`` -Mahalanobis / 2 of ``(M, D)`` profiles, multiplied out so that nothing large needs a shift."""
+        precisions, along = self.diagonals.square(), (self.factors * self.means).sum(-1, keepdim=True)
+        linear = precisions * self.means + (along * self.factors).sum(0)
+        exponents = F.linear(profiles, linear, (linear * self.means).sum(-1) / -2)
+        exponents.addmm_(profiles * profiles, precisions.mT, alpha=-0.5)
+        return _LessHalfSquares.apply(exponents, profiles.expand(len(self.factors), -1, -1) @ self.factors.mT)
 
     def log_weights(self, harmonics: Tensor) -> Tensor:
         """``(N, 3, K)`` at vertices with ``(N, H)`` values of the harmonics."""
@@ -72,7 +71,8 @@ class ProfileModes(nn.Module):
 
     def forward(self, profiles: Tensor, harmonics: Tensor) -> Tensor:
         """``(..., N, T, 3)`` scores of ``(..., N, T, D)`` profiles, at vertices with ``(N, H)`` harmonics."""
-        weights, distances = self.log_weights(harmonics).exp(), self.mahalanobis(profiles)
-        best = distances.detach().amin(-1, keepdim=True) / 2
+        exponents = self.exponents(profiles.flatten(0, -2))
+        best, shape = exponents.detach().amax(-1, keepdim=True), (*profiles.shape[:-1], -1)
         # The clamps keep denormal floats away, which are very slow on a CPU.
-        return (F.threshold(best.sub(distances, alpha=0.5), -25, -25).exp_() @ weights.mT).log() - best
+        shares = F.threshold(exponents.sub_(best), -25, -25).exp_().view(shape)
+        return (shares @ self.log_weights(harmonics).exp().mT).log() + best.view(shape)

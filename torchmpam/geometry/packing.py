@@ -1,21 +1,64 @@
-"""Trilinear interpolation by reading each point's eight voxels.
-
-Unlike ``grid_sample``, it takes voxels in half precision without converting them all. For many points it is also faster
-on a CPU.
-"""
+"""Normalised intensities and masks at a byte a voxel, so that many training cases fit in memory."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-_CPU_POINTS = 2**15  # At a time, so that the work stays in the cache.
+from torchmpam.geometry.volume import Volume, VolumeBatch
+
+STEPS = 63
+"""Between 0 and 1. Over a CT window of 500 HU, each is 2 HU."""
 
 
-class Trilinear(NamedTuple):
-    """For B volumes, on any grids. Beyond one, its outermost voxels repeat."""
+def packed(values: Tensor) -> Tensor:
+    """Values from -2 to 2, as whole :data:`STEPS`."""
+    return (values * STEPS).round_().to(torch.int8)
+
+
+class Packed(Volume):
+    """A volume that is kept :func:`packed`. It is sampled as it is, and unpacked whenever its voxels are asked for."""
+
+    def __init__(self, steps: Tensor, affine: Tensor) -> None:
+        self.steps = steps
+        object.__setattr__(self, "affine", affine)
+
+    @classmethod
+    def of(cls, volume: Volume) -> Packed:
+        return cls(packed(volume.data), volume.affine)
+
+    @property
+    def data(self) -> Tensor:
+        return self.steps / STEPS
+
+    def to(self, *args: Any, **kwargs: Any) -> Packed:
+        return Packed(self.steps.to(*args, **kwargs), self.affine)
+
+    def sample(self, points: Tensor, mode: str = "bilinear", padding: str = "border") -> Tensor:
+        if (mode, padding) != ("bilinear", "border"):
+            return super().sample(points, mode, padding)
+        return PackedBatch([self]).sample(points[None])[0]
+
+    @cached_property
+    def cells(self) -> _Cells:
+        return _Cells.of(self.steps if self.steps.ndim == 4 else self.steps[None], self.affine)
+
+
+class PackedBatch(VolumeBatch):
+    """Is sampled in one pass."""
+
+    volumes: Sequence[Packed]
+
+    def sample(self, points: Tensor) -> Tensor:
+        values = _Cells.joined([volume.cells for volume in self.volumes])(points) / STEPS
+        return values.reshape(points.shape[:-1] + self.volumes[0].steps.shape[:-3])
+
+
+class _Cells(NamedTuple):
+    """Interpolates B volumes, on any grids, by reading each point's eight voxels. Beyond one, its outermost repeat."""
 
     voxels: Sequence[Tensor]
     """The ``(M,)`` stretch of memory that each lies in."""
@@ -29,7 +72,7 @@ class Trilinear(NamedTuple):
     """``(B, 8, C, 1)`` the steps in memory from a cell's first voxel to each of its own, in each channel."""
 
     @classmethod
-    def of(cls, voxels: Tensor, affine: Tensor) -> Trilinear:
+    def of(cls, voxels: Tensor, affine: Tensor) -> _Cells:
         """Of one volume's ``(C, X, Y, Z)`` voxels, which may be a view of others."""
         last, strides = torch.tensor(voxels.shape) - 1, torch.tensor(voxels.stride())
         corners = torch.tensor(list(product((0, 1), repeat=3))) @ (strides * last.sign())[1:]
@@ -42,18 +85,14 @@ class Trilinear(NamedTuple):
         return cls([voxels.as_strided([span], [1])], *tensors)
 
     @classmethod
-    def joined(cls, parts: Sequence[Trilinear]) -> Trilinear:
+    def joined(cls, parts: Sequence[_Cells]) -> _Cells:
         voxels, *tensors = zip(*parts, strict=True)
         return cls([each for own in voxels for each in own], *map(torch.cat, tensors))
 
     def __call__(self, points: Tensor) -> Tensor:
-        """``(B, N, C)`` values at ``(B, ..., 3)`` world points; differentiable in those."""
+        """``(B, N, C)`` values at ``(B, ..., 3)`` world points."""
         matrices, rows = self.to_voxels.to(points.dtype), points.movedim(-1, 1).reshape(len(points), 3, -1)
         places = torch.baddbmm(matrices[..., 3:], matrices[..., :3], rows)
-        parts = places.split(max(1, _CPU_POINTS // len(points)), -1) if places.is_cpu else [places]
-        return (torch.cat(list(map(self._at, parts)), -1) if len(parts) > 1 else self._at(places)).mT
-
-    def _at(self, places: Tensor) -> Tensor:
         last = self.last.to(places.dtype)
         places = places.nan_to_num().clamp_min(0).minimum(last)
         cells = places.detach().floor().clamp_max_((last - 1).clamp_min_(0))
@@ -64,4 +103,4 @@ class Trilinear(NamedTuple):
         for share in (places - cells)[:, :, None, None].unbind(1):
             below, above = values.chunk(2, 1)
             values = below.lerp(above, share)
-        return values[:, 0]
+        return values[:, 0].mT
