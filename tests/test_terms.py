@@ -73,7 +73,7 @@ def test_the_context_model_reads_its_warped_constellation_and_is_differentiable(
     )
     assert_close(context.survey(Pyramid.of(levels(voxels)), points, warp), context(readings))
     assert gradcheck(lambda x: context.survey(Pyramid.of(levels(x)), points, warp).inside, voxels, fast_mode=True)
-    pyramid = Pyramid.of(levels(voxels))
+    pyramid = Pyramid.of([levels(voxels)[0], downsample(levels(voxels)[0], 6.7)])  # No centre is on a coarse edge.
     centres = pyramid.grids[0].points()
     assert_close(context.survey_voxels(pyramid, centres, warp), context.survey(pyramid, centres, warp))
 
