@@ -25,7 +25,7 @@ def sample_profiles(volume: Field, points: Tensor, normals: Tensor, offsets: Ten
 def along(points: Tensor, directions: Tensor, offsets: Tensor) -> Tensor:
     """``(..., D, 3)`` places at ``(D,)`` offsets from ``(..., 3)`` points, in memory as sampling reads them."""
     points, directions = (each.movedim(-1, 0).contiguous() for each in torch.broadcast_tensors(points, directions))
-    return torch.addcmul(points[..., None], directions[..., None], offsets).movedim(0, -1)
+    return (directions[..., None] * offsets).add_(points[..., None]).movedim(0, -1)
 
 
 def parallel_rays(points: Tensor, normals: Tensor, distance: float, up: Tensor | None = None) -> Tensor:

@@ -80,7 +80,7 @@ class Pyramid:
 
     def _voxels(self, places: Tensor) -> Tensor:
         factors, shifts, last = self.scaling[..., : places.shape[2], :]
-        return torch.addcmul(shifts, places.detach(), factors).clamp_min_(0).clamp_max_(last).int()
+        return (places.detach() * factors).add_(shifts).clamp_min_(0).clamp_max_(last).int()
 
     def read(self, indices: Tensor) -> Tensor:
         """``(..., C)`` values; differentiable in the voxels."""

@@ -16,7 +16,7 @@ _CPU_BLOCK_ROWS = 24
 def gaussian_matrix(positions: Tensor, size: int, sigma: float | Tensor) -> Tensor:
     """``(N, size)`` weights exp(-(position - index)² / 2σ²), cut to zero where they are negligible."""
     distance = (positions[:, None] - torch.arange(size, dtype=positions.dtype, device=positions.device)) / sigma
-    return (-distance.square() / 2).exp().masked_fill(distance.abs() > 4.5, 0)
+    return (-distance.square() / 2).clamp_min(-30).exp().masked_fill(distance.abs() > 4.5, 0)
 
 
 def filter_axes(data: Tensor, matrices: Sequence[Tensor]) -> Tensor:

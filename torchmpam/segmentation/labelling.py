@@ -1,6 +1,7 @@
 """One label map from several surfaces, with no overlap, and no gap between those that touch."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ def class_map(
             inside[shared[holders == holder].unbind(1)] = fields[number].sample(own) > fields[holder].sample(own)
         box.data.masked_fill_(inside, number)
     if touching is not None and touching.any() and found:
-        box = classes.around(torch.cat([surface.vertices for surface in found.values()]), 0.0)
+        box = classes.around(torch.cat([surface.vertices for surface in found.values()]), 0.0).in_memory_order()
         box.data.copy_(_closed(box, torch.nn.functional.pad(touching, (1, 0, 1, 0))))
     return classes
 
@@ -50,15 +51,15 @@ def meetings(classes: Volume, gap: int) -> Iterator[tuple[Tensor, Tensor, Tensor
     Yields:
         For each axis: the ``(N, 3)`` voxels before the gaps, the ``(3,)`` step, and the ``(N,)`` classes on each side.
     """
+    is_taken = classes.data.bool()
     for axis, size in enumerate(classes.shape):
         if size > gap + 1 and classes.spacing[axis] < _THICK * classes.spacing.min():
-            first, *between, last = (classes.data.narrow(axis, start, size - gap - 1) for start in range(gap + 2))
-            is_met = (first != last) & first.bool() & last.bool()
-            for each in between:
-                is_met &= each == 0
-            voxels = is_met.nonzero()
+            first, *between, last = (is_taken.narrow(axis, start, size - gap - 1) for start in range(gap + 2))
+            voxels = reduce(Tensor.bitwise_and_, (~each for each in between), first & last).nonzero()
             step = (torch.arange(3, device=voxels.device) == axis).long()
-            yield voxels, step, first[voxels.unbind(1)].long(), last[voxels.unbind(1)].long()
+            before, after = (classes.data[at.unbind(1)].long() for at in (voxels, voxels + (gap + 1) * step))
+            differ = before != after
+            yield voxels[differ], step, before[differ], after[differ]
 
 
 def _closed(classes: Volume, touching: Tensor) -> Tensor:
