@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import OUT, SHARED, TASKS, timed
-from timing import Timing, held_out, timing
+from common import OUT, SHARED, TASKS
+from timing import Timing, command, held_out, timing
 
 from torchmpam import Atlas, Volume, nn, read_volume, write_surface, write_volume
 from torchmpam.geometry import remesh
@@ -120,11 +120,6 @@ def _layers(organ: str, atlas: Atlas, scan: Volume, mask: Volume) -> Iterator[Ti
         yield timing(f"{name}, {organ}", both_ways, 2)
 
 
-def command(name: str, *words: object) -> Timing:
-    cost = timed("-m", "torchmpam", *words)
-    return Timing(name, cost.seconds, cost.gigabytes, cost)
-
-
 def commands(device: str) -> Iterator[Timing]:
     liver, folder = ATLASES["liver"], TASKS["liver"].folder
     with tempfile.TemporaryDirectory() as name:
@@ -150,28 +145,5 @@ def shapes(device: str) -> Iterator[Timing]:
     yield command("`shapes`, 55 kidneys", "shapes", folder, "--mirror", "*_R", "--out", out, "--overwrite")
 
 
-def _training(copies: int) -> Timing:
-    """Each copy of a scan has another origin, so that none finds its work in the cache."""
-    folder = TASKS["liver"].folder
-    cases = json.loads((folder / "dataset.json").read_text())["training"]
-    with tempfile.TemporaryDirectory() as name:
-        for index, case in enumerate(cases * copies):
-            for kind, path in case.items():
-                volume = read_volume(folder / path, dtype=torch.int16)
-                volume.affine[:3, 3] += index
-                write_volume(volume, Path(name, f"{kind}s/{index}.nii.gz"))
-        ours = command(f"`train`, {14 * copies} livers", "train", name, "--label", 1, "--out", Path(name, "a.mpam"))
-    ours.note = f"{ours.result.cpu_seconds:.0f} CPU s"
-    return ours
-
-
-def training(device: str) -> Iterator[Timing]:
-    yield _training(1)
-
-
-def large_training(device: str) -> Iterator[Timing]:
-    yield _training(10)
-
-
 ROWS = (segmenting, small, prior_loss, study, batches, layers, commands)
-SLOW_ROWS = (shapes, training, large_training)
+SLOW_ROWS = (shapes,)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from common import BYTES_A_UNIT, TASKS
+from common import BYTES_A_UNIT, TASKS, timed
 
 from torchmpam import Volume, read_volume
 from torchmpam.io import Organ, read_mask
@@ -44,6 +44,12 @@ def timing(name: str, work: Callable[[], Any], repeats: int = 3) -> Timing:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - began)
     return Timing(name, min(times), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * BYTES_A_UNIT / 1e9, result)
+
+
+def command(name: str, *words: object) -> Timing:
+    """One of ours, as a whole process."""
+    cost = timed("-m", "torchmpam", *words)
+    return Timing(name, cost.seconds, cost.gigabytes, cost)
 
 
 def held_out(organ: str, index: int = 0, size: tuple[int, int, int] | None = None) -> tuple[Volume, Volume]:
