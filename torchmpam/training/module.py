@@ -78,6 +78,7 @@ class AtlasModule(LightningModule):
         self.unlabelled_cases: list[ContextCase] = []
         self.taught_by: set[str] = set()
         self._validated_step = -1
+        self._resting: list[Tensor] = []
         self.turns, self.labels = torch.eye(3)[None], [0]
         self.fingerprints: list[float] | None = None
         self.data_fingerprint: str | None = None
@@ -134,11 +135,12 @@ class AtlasModule(LightningModule):
 
     def training_step(self, batch: int, index: int) -> Tensor:
         where = self.global_step, self.global_rank, self.trainer.world_size
-        losses, total = run_parts(Step(self.atlas, self.config, self.cases, self.unlabelled_cases, *where).parts())
+        step = Step(self.atlas, self.config, self.cases, self.unlabelled_cases, *where)
+        (losses, total), self._resting = run_parts(step.parts()), step.resting()
         self.log_dict(losses)
         self.trainer.should_stop |= self.global_step + 1 >= self.total_steps
         # DDP waits for a gradient of every parameter.
-        resting = [0 * each.sum() for each in self._resting()] if isinstance(self.trainer.strategy, DDPStrategy) else []
+        resting = [0 * each.sum() for each in self._resting] if isinstance(self.trainer.strategy, DDPStrategy) else []
         return torch.stack([total, *resting]).sum()
 
     def validation_step(self, batch: int, index: int) -> None:
@@ -171,7 +173,7 @@ class AtlasModule(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        for parameter in self._resting():
+        for parameter in self._resting:
             parameter.grad = None
         torch.nn.utils.clip_grad_norm_(self.parameters(), _GRADIENT_LIMIT)
 
@@ -256,12 +258,6 @@ class AtlasModule(LightningModule):
         with full_precision():
             cases = self._shared(in_threads(silently), prepare, self.sightings, "")
         self.unlabelled_cases = [case.to(self.device) for case in cases]
-
-    def _resting(self) -> list[Tensor]:
-        """The parameters of the structures whose turn this step is not."""
-        turn = self.global_step % len(self.atlas.structures)
-        others = (each.appearance_prior for index, each in enumerate(self.atlas.structures) if index != turn)
-        return [parameter for prior in others for parameter in prior.parameters()]
 
     def _check_data(self, fingerprint: str | None) -> None:
         """Lightning may give the checkpoint before the data or after them. The two must agree."""

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from torchmpam.geometry.packing import PackedBatch
 from torchmpam.geometry.pairwise import nearest
-from torchmpam.geometry.profiles import sample_profiles
 from torchmpam.geometry.volume import Volume, VolumeBatch
 from torchmpam.priors import AppearancePrior, ContextModel
-from torchmpam.priors.appearance.outline import mask_endings
+from torchmpam.priors.appearance.outline import between_offsets, mask_endings
 from torchmpam.priors.appearance.prior import Rays
 from torchmpam.registration.gmm import spread_of
 from torchmpam.training.augmentation import AugmentationConfig, Lesions, vary_intensities, wash_out
@@ -91,8 +90,7 @@ class _Varied(PackedBatch):
 
 def _drawn(ignored: Volume, points: Tensor, strides: Tensor, reach: int) -> Tensor:
     """``(..., 2 reach + 3)`` how far the label was drawn on both sides of each offset; for the two ends, all along."""
-    edges = torch.arange(2 * reach + 2, device=points.device) - reach - 0.5
-    known = 1 - sample_profiles(ignored, points, strides, edges)
+    known = 1 - between_offsets(ignored, points, strides, 1.0, reach)
     throughout = known.mean(-1, keepdim=True)
     return torch.cat([throughout, known[..., 1:] * known[..., :-1], throughout], -1)
 

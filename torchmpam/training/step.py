@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from torch import Tensor
+
 from torchmpam.atlas import Atlas
 from torchmpam.training.augmentation import AugmentationConfig
 from torchmpam.training.cases import ContextCase, TuningCase, having
@@ -28,6 +30,15 @@ class Step:
     def parts(self) -> list[Part]:
         return [part for part in (self._context(), self._boundary()) if part.parameters]
 
+    def resting(self) -> list[Tensor]:
+        """The parameters of the structures whose turn it is not."""
+        others = (each.appearance_prior for index, each in enumerate(self.atlas.structures) if index != self._turn)
+        return [parameter for prior in others for parameter in prior.parameters()]
+
+    @property
+    def _turn(self) -> int:
+        return self.number % len(self.atlas.structures)
+
     def _context(self) -> Part:
         tuning, rounds, context = self.config.tuning, self.config.unlabelled, self.atlas.context
         # A few unlabelled cases count for no more than as many labelled ones.
@@ -40,8 +51,8 @@ class Step:
         return Part(["context"], context, lambda: context_loss(context, cases, tuning.points, changes, draws)[None])
 
     def _boundary(self) -> Part:
-        tuning, (sweep, turn) = self.config.tuning, divmod(self.number, len(self.atlas.structures))
-        prior, own = self.atlas.structures[turn].appearance_prior, having(self.cases, turn)
+        tuning, sweep = self.config.tuning, self.number // len(self.atlas.structures)
+        prior, own = self.atlas.structures[self._turn].appearance_prior, having(self.cases, self._turn)
         cases = self._in_turn(own, tuning.cases, sweep)
         losses = partial(
             boundary_losses, prior, cases, tuning.rays, self._augmentation(len(own)), self._draws("boundary")

@@ -14,10 +14,15 @@ from torchmpam.priors.appearance.prior import Sampling
 from torchmpam.priors.terms import LocalEnergy, Search
 
 
+def between_offsets(mask: Field, points: Tensor, directions: Tensor, step: float, reach: int) -> Tensor:
+    """``(..., 2 reach + 2)`` a float mask's values on both sides of each offset of a ray."""
+    edges = torch.arange(2 * reach + 2, dtype=points.dtype, device=points.device) - reach - 0.5
+    return sample_profiles(mask, points, directions, edges * step)
+
+
 def mask_endings(mask: Field, points: Tensor, directions: Tensor, step: float, reach: int) -> Tensor:
     """``(..., 2 reach + 3)`` the chance that a float mask ends at each offset of a ray, or beyond either end."""
-    edges = (torch.arange(2 * reach + 2, dtype=points.dtype, device=points.device) - reach - 0.5) * step
-    inside = sample_profiles(mask, points, directions, edges)
+    inside = between_offsets(mask, points, directions, step, reach)
     falls, middle = (-inside.diff()).clamp_min(0), inside[..., reach, None]
     beyond = (1 - falls.sum(-1, keepdim=True)).clamp_min(0)
     return F.normalize(torch.cat([beyond * (1 - middle), falls, beyond * middle], -1), p=1, dim=-1)
