@@ -156,8 +156,8 @@ atlas:
     stages:
       - {scale: 0, steps: 5, first_width: 4.0, last_width: 1.5, vertices: 300, moves: model, reach: null}
       - {scale: 1, steps: 4, first_width: 3.0, last_width: 1.2, vertices: 600, moves: model, reach: null}
-      - {scale: 2, steps: 1, first_width: 2.0, last_width: null, vertices: 900, moves: model, reach: null}
-      - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.5, vertices: null, moves: free, reach: null}
+      - {scale: 2, steps: 1, first_width: 2.0, last_width: null, vertices: 900, moves: model, reach: 5}
+      - {scale: 2, steps: 2, first_width: 2.5, last_width: 1.5, vertices: null, moves: free, reach: 5}
       - {scale: 2, steps: 1, first_width: 1.0, last_width: null, vertices: null, moves: free, reach: 3}
     region:
       weight: 0.12

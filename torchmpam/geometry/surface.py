@@ -96,10 +96,13 @@ class Topology:
         return len(self.pieces) - (len(self.faces.unique()) - len(self.edges) + len(self.faces)) // 2
 
     def laplacian(self, values: Tensor) -> Tensor:
-        """Σ over neighbours of (own value - neighbour's), for ``(..., V, C)`` values on a closed surface."""
-        rows = values.mT
-        around = columns(rows, self.neighbours.flatten())
-        return (rows[..., None, :] - around.unflatten(-1, self.neighbours.shape)).sum(-2).mT
+        """The :meth:`differences` of ``(..., V, C)`` values."""
+        return self.differences(values.mT).mT
+
+    def differences(self, values: Tensor) -> Tensor:
+        """Σ over neighbours of (own value - neighbour's), for ``(..., V)`` values on a closed surface."""
+        around = columns(values, self.neighbours.flatten())
+        return (values.unsqueeze(-2) - around.unflatten(-1, self.neighbours.shape)).sum(-2)
 
     def smoothed(self, values: Tensor, share: float | Tensor = 1.0) -> Tensor:
         """``(..., V, C)`` values, each moved a share of the way to the mean of its neighbours'."""
@@ -157,12 +160,14 @@ class Surface:
 
     def normals(self) -> Tensor:
         """``(..., V, 3)`` outward unit normals, each the mean of its faces' by area."""
+        return F.normalize(self._spans().mT.contiguous(), dim=-1)
+
+    def _spans(self) -> Tensor:
+        """``(..., 3, V)`` the sum of the normals of each vertex's faces, each as long as twice its area."""
         corners, rows = self.topology.corners, self.vertices.mT
         a, b, c = columns(rows, corners).chunk(3, -1)
         spread = torch.linalg.cross(b - a, c - a, dim=-2).tile(3)
-        return F.normalize(
-            torch.zeros_like(rows).scatter_add(-1, corners.expand_as(spread), spread).mT.contiguous(), dim=-1
-        )
+        return rows.new_zeros(rows.shape).scatter_add(-1, corners.expand_as(spread), spread)
 
     def edge_lengths(self) -> Tensor:
         """``(..., E)`` mm."""
@@ -175,8 +180,8 @@ class Surface:
 
     def volume(self) -> Tensor:
         """``(...,)`` mm³ enclosed; negative if the faces are wound inward."""
-        centres, normals = self.face_elements()
-        return ((centres - centres.mean(-2, keepdim=True)) * normals).sum((-1, -2)) / 3
+        rows = self.vertices.mT
+        return ((rows - rows.mean(-1, keepdim=True)) * self._spans()).sum((-1, -2)) / 18
 
     def radius(self) -> Tensor:
         """``(...,)`` radius of the ball of equal volume: the unit of most default lengths."""
@@ -188,10 +193,14 @@ class Still(Surface):
 
     def __init__(self, surface: Surface) -> None:
         super().__init__(surface.vertices, surface.topology)
-        self._normals = surface.normals()
+        self._kept_spans = surface._spans()
+        self._normals = super().normals()
 
     def normals(self) -> Tensor:
         return self._normals
+
+    def _spans(self) -> Tensor:
+        return self._kept_spans
 
 
 class Meshes(Protocol):

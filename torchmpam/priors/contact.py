@@ -57,9 +57,14 @@ class Contact:
 
     @classmethod
     def among(
-        cls, surfaces: Sequence[Surface], touching: Tensor, samplings: Sequence[Sampling], config: ContactConfig
+        cls,
+        surfaces: Sequence[Surface],
+        touching: Tensor,
+        samplings: Sequence[Sampling],
+        config: ContactConfig,
+        count: int | None = None,
     ) -> list[Contact]:
-        """The term of each of S single surfaces, given which ``(S, S)`` pairs touch."""
+        """The term of each of S single surfaces, on its first ``count`` vertices. ``(S, S)`` pairs are touching."""
         from scipy.spatial import KDTree
 
         points = torch.cat([surface.vertices.detach() for surface in surfaces])
@@ -67,14 +72,14 @@ class Contact:
         owners = torch.cat([torch.full((len(each.vertices),), index) for index, each in enumerate(surfaces)])
         on_cpu, contacts = points.cpu(), []
         for index, (surface, sampling) in enumerate(zip(surfaces, samplings, strict=True)):
-            own, radius = owners == index, float(surface.radius())
+            own, radius = (owners == index).nonzero()[:count, 0], float(surface.radius())
             low, high = on_cpu[own].aminmax(dim=0)
             in_reach = ((on_cpu > low - config.depth * radius) & (on_cpu < high + config.depth * radius)).all(1)
-            others = (in_reach & ~own).nonzero()[:, 0]
+            others = (in_reach & (owners != index)).nonzero()[:, 0]
             tree = KDTree(on_cpu[others], balanced_tree=False, compact_nodes=False)
             found = torch.from_numpy(tree.query(on_cpu[own], distance_upper_bound=config.depth * radius)[1])
             # A vertex with no neighbour is paired with one of its own surface's.
-            closest = torch.cat([others, own.nonzero()[:1, 0]])[found]
+            closest = torch.cat([others, own[:1]])[found]
             is_met = (found < len(others)).to(points.device) & ((normals[own] * normals[closest]).sum(-1) < _FACING)
             gaps = ((points[own] - points[closest]) * normals[closest]).sum(-1)
             is_tied = touching[index][owners[closest]] & (gaps < config.gap * radius)

@@ -44,7 +44,8 @@ def total_energy(terms: Sequence[BoundTerm], surface: Surface, search: Search) -
     stiffness = torch.zeros_like(surface.vertices[..., : search.vertices, 0]) + sum(each.stiffness for each in energies)
 
     def value(moved: Surface) -> Tensor:
-        return sum((each.value(moved) for each in energies), torch.zeros_like(moved.vertices[..., 0, 0]))
+        first, *others = [each.value(moved) for each in energies] or [torch.zeros_like(moved.vertices[..., 0, 0])]
+        return sum(others, first)
 
     return LocalEnergy(value, stiffness)
 

@@ -78,8 +78,8 @@ class SegmentationConfig(Settings):
     stages: tuple[Stage, ...] = (
         Stage(0, 5, 4.0, 1.5, vertices=300),
         Stage(1, 4, 3.0, 1.2, vertices=600),
-        Stage(2, 1, 2.0, vertices=900),
-        Stage(2, 2, 2.5, 1.5, moves="free"),
+        Stage(2, 1, 2.0, vertices=900, reach=5),
+        Stage(2, 2, 2.5, 1.5, moves="free", reach=5),
         Stage(2, 1, 1.0, moves="free", reach=3),
     )
     region: RegionConfig = field(default_factory=RegionConfig)

@@ -107,7 +107,7 @@ class Segmenter:
         """The attempts after more stages. Scans are a batch, and structures see each other as each stage begins."""
         for stage in stages if scans else ():
             scans = [list(map(self._noticed, attempts)) if len(attempts) > 1 else attempts for attempts in scans]
-            advance = partial(self._advanced, scans, list(map(self._contacts, scans)), stage)
+            advance = partial(self._advanced, scans, [self._contacts(each, stage) for each in scans], stage)
             # A user's term may keep state, so it is never called from two threads.
             advanced = self._each(advance, in_turn=any(each.terms for attempts in scans for each in attempts))
             scans = [list(attempts) for attempts in zip(*advanced, strict=True)]
@@ -213,14 +213,14 @@ class Segmenter:
             is_present=attempt.is_present or bool(verdict.region_sign(attempt.surface, attempt.odds) > least)
         )
 
-    def _contacts(self, attempts: Attempts) -> list[list[BoundTerm]]:
+    def _contacts(self, attempts: Attempts, stage: Stage) -> list[list[BoundTerm]]:
         """Each structure's contact term, if it has one. A structure that seems to be absent pushes no other."""
         contacts: list[list[BoundTerm]] = [[] for _ in attempts]
         if self.config.contact.weight and (present := [n for n, each in enumerate(attempts) if each.is_present]):
             surfaces = [attempts[n].surface for n in present]
             samplings = [self.structures[n].appearance_prior.sampling for n in present]
             touching = self.arrangement.touching[present][:, present]
-            terms = Contact.among(surfaces, touching, samplings, self.config.contact)
+            terms = Contact.among(surfaces, touching, samplings, self.config.contact, stage.vertices)
             for n, term in zip(present, terms, strict=True):
                 contacts[n].append(term)
         return contacts

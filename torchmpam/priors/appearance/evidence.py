@@ -32,8 +32,8 @@ class Evidence(NamedTuple):
     @property
     def offsets(self) -> Tensor:
         """``(T,)`` in samples."""
-        count = self.probabilities.shape[-1]
-        return torch.arange(count, dtype=self.origins.dtype, device=self.origins.device) - (count - 1) / 2
+        half = self.probabilities.shape[-1] / 2
+        return torch.arange(0.5 - half, half, dtype=self.origins.dtype, device=self.origins.device)
 
     @property
     def farthest(self) -> float:

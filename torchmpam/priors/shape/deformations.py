@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from torchmpam.geometry.surface import Surface
-from torchmpam.geometry.transforms import transform_points
 from torchmpam.priors.shape.basis import precision_factor
 from torchmpam.priors.shape.model import ShapeModel
 from torchmpam.priors.terms import Descent, LocalEnergy
@@ -16,17 +15,17 @@ class ModelDeformation:
     """The shape model's coefficients, in the pose of each surface."""
 
     def __init__(self, model: ShapeModel, surface: Surface) -> None:
-        self.pose, self.start = model.encode(surface)
-        self.mean, self.basis = model.reference, model.basis()
+        pose, self.start = model.encode(surface)
+        self.mean, self.basis, self.linear = model.reference.transformed(pose), model.basis(), pose[..., :3, :3]
 
     def surface(self, parameters: Tensor) -> Surface:
-        vertices = self.mean.vertices + self.basis.displacements(parameters)
-        return self.mean.with_vertices(transform_points(self.pose, vertices))
+        moves = self.linear @ self.basis.displacements(parameters).mT
+        return self.mean.with_vertices(self.mean.vertices + moves.mT)
 
     def descent(self, surface: Surface, external: LocalEnergy) -> Descent:
         """Gauss-Newton steps, with the coefficients' standard normal prior as the internal energy."""
         stiffness = torch.as_tensor(external.stiffness)[..., None]
-        jacobian = self.basis.along(surface.normals()[..., : stiffness.shape[-2], :] @ self.pose[..., :3, :3])
+        jacobian = self.basis.along(surface.normals()[..., : stiffness.shape[-2], :] @ self.linear)
         factor = precision_factor((jacobian * stiffness).mT @ jacobian)
         return Descent(
             internal=lambda parameters: parameters.square().sum(-1) / 2,
@@ -53,21 +52,23 @@ class NormalDeformation:
     def descent(self, surface: Surface, external: LocalEnergy) -> Descent:
         """Gauss-Newton steps, by conjugate gradients."""
         stiffness = torch.as_tensor(external.stiffness)
-        stiffness = torch.nn.functional.pad(stiffness, (0, self.start.shape[-1] - stiffness.shape[-1]))
+        stiffness = torch.nn.functional.pad(stiffness, (0, self.start.shape[-1] - stiffness.shape[-1])) + self.spring
 
         def solve(gradient: Tensor) -> Tensor:
             step, residual, direction = torch.zeros_like(gradient), gradient, gradient
+            norm = _dot(residual, residual)
             for _ in range(_CONJUGATE_GRADIENT_STEPS):
-                product, norm = stiffness * direction + self._restoring(direction), _dot(residual, residual)
+                product = self._restoring(direction, stiffness)
                 length = norm / (_dot(direction, product) + 1e-15)
-                step, residual = step + length * direction, residual - length * product
-                direction = residual + _dot(residual, residual) / (norm + 1e-15) * direction
+                step, residual = step.addcmul(length, direction), residual.addcmul(length, product, value=-1)
+                earlier, norm = norm, _dot(residual, residual)
+                direction = residual.addcmul(norm / (earlier + 1e-15), direction)
             return step
 
-        return Descent(lambda heights: (heights * self._restoring(heights)).sum(-1) / 2, solve)
+        return Descent(lambda heights: (heights * self._restoring(heights, self.spring)).sum(-1) / 2, solve)
 
-    def _restoring(self, heights: Tensor) -> Tensor:
-        return self.spring * heights + self.tension * self.base.topology.laplacian(heights[..., None])[..., 0]
+    def _restoring(self, heights: Tensor, springs: Tensor | float) -> Tensor:
+        return (springs * heights).add(self.base.topology.differences(heights), alpha=self.tension)
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:
