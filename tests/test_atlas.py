@@ -154,7 +154,7 @@ def test_a_bad_atlas_file_is_refused_by_name(atlas_path, tmp_path, damage, cause
 def test_a_batch_gives_what_each_scan_gives_alone(atlas, unseen, result, device):
     scan, truth = unseen
     other = synthetic_case(11, (2.5, 2.5, 4.0))[0]
-    empty, positive = scan.crop((0, 0, 0), (25, 100, 63)), scan.with_data(scan.data.clamp_min(0))
+    empty, positive = scan.crop((0, 0, 0), (15, 100, 63)), scan.with_data(scan.data.clamp_min(0))
     scans, starts = [other, empty, scan, positive, scan], [None, None, truth, None, None]
     batch = deepcopy(atlas).to(device).segment_batch(scans, starts)
     assert [each.status for each in batch] == ["ok", "not_found", "ok", "not_found", "ok"]

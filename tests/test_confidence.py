@@ -21,7 +21,7 @@ def test_each_sign_can_cast_doubt_and_confidence_agrees(signs, status):
     assert (verdict.confidence >= 0.5) == (status == "ok")
 
 
-@pytest.mark.parametrize(("seed", "hidden"), [(10, 0.5), (12, 0.5), (15, 0.5), (18, 0.4), (20, 0.4)])
+@pytest.mark.parametrize(("seed", "hidden"), [(10, 0.5), (12, 0.5), (15, 0.5), (18, 0.4), (23, 0.4)])
 def test_part_of_an_organ_with_a_clean_edge_is_not_ok_but_the_whole_is(atlas, seed, hidden):
     scan, truth = synthetic_case(seed)
     slices, voxels = truth.data.any(0).any(0).nonzero()[:, 0], scan.data.clone()

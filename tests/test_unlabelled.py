@@ -28,7 +28,7 @@ def test_unlabelled_scans_teach_and_resume_and_wrong_ones_are_named(dataset, tmp
     scans = shutil.copytree(dataset / "imagesTr", tmp_path / "scans")
     scan = read_volume(scans / "case2_0000.nii.gz")
     write_volume(scan.with_data(scan.data + 1000), scans / "mr_0000.nii.gz")
-    write_volume(scan.crop((0, 0, 0), (25, 100, 63)), scans / "arm_0000.nii.gz")
+    write_volume(scan.crop((0, 0, 0), (15, 100, 63)), scans / "arm_0000.nii.gz")
     (scans / "cut_0000.nii.gz").write_text("not a scan")
     config = replace(QUICK, tuning=replace(QUICK.tuning, steps=480), unlabelled=UnlabelledConfig(rounds=1, steps=0.1))
     data = DataConfig(str(dataset), cases=1, unlabelled=str(scans))

@@ -38,6 +38,11 @@ def test_many_points_are_interpolated_as_scipy_does_within_and_beyond_the_scan(s
     assert volume.sample(points * torch.nan).shape == (5000, 2)
 
 
+def test_sampling_many_points_is_differentiable_in_them():
+    volume, points = noise((9, 8, 7), channels=(2,)), 6 * torch.randn(2500, 3, dtype=torch.float64)
+    assert gradcheck(volume.sample, points.requires_grad_(), fast_mode=True)
+
+
 def test_packed_volumes_on_several_grids_are_sampled_as_their_voxels_are(device):
     volumes = [oblique_grid().with_data(4 * torch.rand(2, *shape).mT - 2) for shape in ((9, 8, 7), (4, 1, 12))]
     packed, points = [Packed.of(each).to(device) for each in volumes], 5 * torch.randn(2, 6, 5, 3, device=device)

@@ -34,11 +34,11 @@ class Planes(NamedTuple):
         return cls(picture, (scaling @ affine.inverse()).to(voxels.dtype), x - 1)
 
     def __call__(self, points: Tensor) -> Tensor:
-        """``(N, C)`` values at ``(..., 3)`` world points; not differentiable."""
+        """``(N, C)`` values at ``(..., 3)`` world points; differentiable in those."""
         channels, _, rows, _ = self.picture.shape
         places = torch.addmm(self.to_places[:, 3:], self.to_places[:, :3], points.movedim(-1, 0).reshape(3, -1))
-        depths, row, height = places[0].clamp(0, self.planes), 2 / (rows - 1), rows // self.planes
-        first = depths.floor().clamp_max_(self.planes - 1)
+        depths, row, height = places[0].clone().clamp_(0, self.planes), 2 / (rows - 1), rows // self.planes
+        first = depths.detach().floor().clamp_max_(self.planes - 1)
         places[2].clamp_(-1, (height - 1) * row - 1).add_(first, alpha=height * row)
         grid = places[1:].mT.expand(channels, 1, -1, 2)
         below, above = F.grid_sample(self.picture, grid, padding_mode="border", align_corners=True)[:, :, 0].unbind(1)

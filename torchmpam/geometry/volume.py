@@ -118,7 +118,7 @@ class Volume:
         Returns:
             ``(...,)`` values in the points' dtype, or ``(..., C)`` if the volume has channels.
         """
-        is_fixed = points.dtype == self.data.dtype and not (self.data.requires_grad or points.requires_grad)
+        is_fixed = points.dtype == self.data.dtype and not self.data.requires_grad
         if (
             (mode, padding) == ("bilinear", "border")
             and is_fixed
