@@ -22,6 +22,8 @@ class Pyramid:
     """Each level's grid, finest first, without its voxels."""
     to_places: Tensor
     """``(4, 4)`` from RAS mm."""
+    steps: Tensor
+    """``(3, 3)`` the mm from one place to the next, along each axis."""
     scaling: Tensor
     """``(3, 3, 1, L, 1)`` the factors and shifts from a place to each level's voxels, and the last of those."""
     strides: Tensor
@@ -41,6 +43,7 @@ class Pyramid:
             values,
             [level.with_data(values.new_zeros(()).expand(level.shape)) for level in levels],
             levels[0].affine.inverse().to(values),
+            levels[0].affine[:3, :3].mT.to(values),
             scaling[:, :, None, :, None].to(values),
             strides[..., None].to(values.device),
         )
@@ -61,7 +64,7 @@ class Pyramid:
     def snapped(self, points: Tensor) -> Tensor:
         """The centres of the finest voxels that hold ``(..., 3)`` points: on thick slices, nothing lies between."""
         places = transform_points(self.to_places, points)
-        return points + (places.round() - places) @ torch.linalg.inv_ex(self.to_places).inverse[:3, :3].mT
+        return points + (places.round() - places) @ self.steps
 
     def indices(self, places: Tensor) -> Tensor:
         """``(N, L, P)`` the voxel nearest to each of ``(3, N, L, P)`` places, of the first L levels."""
