@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import QUICK, as_trimesh, config_file, dice, pose, results, run
 
-from torchmpam import Atlas, InputError, Volume, read_surface, read_volume, write_volume
+from torchmpam import Atlas, InputError, Volume, progress, read_surface, read_volume, write_volume
 from torchmpam.geometry import surface_to_mask
 from torchmpam.geometry.distances import distances_to
 from torchmpam.geometry.intersections import crossing_faces
@@ -74,8 +74,10 @@ def test_how_the_patient_lies_changes_nothing(anatomy, patient, found, turn):
     assert min(overlaps(turned, found.labels)) > 0.97
 
 
-def test_threads_that_share_the_structures_find_the_same(anatomy, patient, found, three_threads):
+def test_threads_that_share_the_structures_find_the_same(anatomy, patient, three_threads, monkeypatch):
     result = anatomy.segment(patient[0])
+    monkeypatch.setattr(progress, "MOST_THREADS", 1)  # The search before them still rounds as on three threads.
+    found = anatomy.segment(patient[0])
     assert (result.labels.data != found.labels.data).sum() < 1e-3 * found.mask.data.sum()
     assert not result.surface.vertices.requires_grad
     assert torch.get_num_threads() == 3
