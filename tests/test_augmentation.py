@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torchmpam.geometry.volume import VolumeBatch, world_grid
 from torchmpam.priors.appearance.rays import RayConfig, cast_rays
 from torchmpam.training.augmentation import AugmentationConfig, Lesions
-from torchmpam.training.draws import Draws, random_numbers
+from torchmpam.training.draws import Draws
 
 RADIUS = 30.0
 
@@ -22,7 +22,7 @@ def test_a_lesion_darkens_only_the_organ_and_only_for_its_share_of_the_rays(shar
 
     chosen, outside = int(share * count), places.norm(dim=-1) > RADIUS + 2
     struck = (each[None, :chosen] for each in (surface.vertices, surface.normals(), organ))
-    lesions = Lesions.under(*struck, torch.tensor([RADIUS]), Draws(random_numbers(0, places.device)))
+    lesions = Lesions.under(*struck, torch.tensor([RADIUS]), Draws(0, places.device))
     change = lesions.pasted(values[None], places[None], VolumeBatch([mask]), 1.0)[0] - values
     assert -1.5 <= change.min() <= change.max() <= 0
     assert_close(change[outside], torch.zeros_like(change[outside]))

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 from support import QUICK, dice
-from torch.nn.utils import parameters_to_vector
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -22,10 +21,8 @@ from torchmpam.segmentation.placement import PlacementConfig, place
 from torchmpam.training import DataConfig, ScanDataModule, draws, patients
 from torchmpam.training.building import Builder
 from torchmpam.training.cache import Cache
-from torchmpam.training.draws import Draws, random_numbers
-from torchmpam.training.gradients import Gradients
+from torchmpam.training.draws import Draws
 from torchmpam.training.objectives import boundary_losses, context_loss
-from torchmpam.training.step import Step
 
 CUDA, CPU = torch.device("cuda"), torch.device("cpu")
 
@@ -127,7 +124,7 @@ def built(dataset):
 
 
 def losses(atlas, cases, device):
-    arguments = 24, QUICK.tuning.augmentation, Draws(random_numbers(0, device))
+    arguments = 24, QUICK.tuning.augmentation, Draws(0, device)
     boundary = boundary_losses(atlas.appearance_prior, [case.structures[0] for case in cases], *arguments).sum()
     return boundary + context_loss(atlas.context, [case.context for case in cases], *arguments)
 
@@ -137,21 +134,6 @@ def test_tuning_stays_on_the_trainers_device_and_draws_as_on_any_other(built, gp
     expected = losses(atlas, cases, CPU)
     loss = losses(atlas.to(gpu), [case.to(gpu) for case in cases], gpu)
     assert (loss.device, loss.item()) == (gpu, pytest.approx(expected.item(), rel=0.01))
-
-
-def test_a_step_that_is_repeated_with_other_draws_gives_what_it_gives_afresh(built, device):
-    """On a GPU, it is replayed from its second time on."""
-    atlas, cases, gradients = deepcopy(built[0]).to(device), [case.to(device) for case in built[1]], Gradients()
-    for number in range(4):
-        parts = Step(atlas, QUICK, cases, [], number, 0, 1).parts()
-        parameters = [each for part in parts for each in part.parameters]
-        totals = [run(parts)[1] for run in (gradients, Gradients())]
-        ours, fresh = (parameters_to_vector(torch.autograd.grad(total, parameters)) for total in totals)
-        assert totals[0].item() == pytest.approx(totals[1].item(), rel=1e-4)
-        assert (ours - fresh).norm() < 1e-3 * fresh.norm()
-        with torch.no_grad():
-            for each in parameters:
-                each.mul_(0.9)
 
 
 def test_refining_and_the_layers_stay_on_the_device(atlas_path, unseen, result, gpu):

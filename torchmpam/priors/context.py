@@ -119,7 +119,7 @@ class ContextModel(nn.Module):
             differences = values - values[:, min(1, config.levels - 1), None, :, :1]
             likeness = values.new_full((), 0.5).addcmul(differences, differences, value=4).reciprocal_() - 1
             features = [*features, likeness, mean, variance.log()]
-        with torch.autocast(values.device.type, torch.bfloat16, _has_bfloat16(values), cache_enabled=False):
+        with torch.autocast(values.device.type, torch.bfloat16, _has_bfloat16(values)):
             hidden = self.network[:-1](torch.cat(list(features), -1).mT.flatten(1))
         output = self.network[-1](hidden.to(values.dtype))
         return Whereabouts(output[:, :3], output[:, 3], output[:, 4], output[:, 5:])

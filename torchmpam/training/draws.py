@@ -10,16 +10,12 @@ from torch import Tensor
 _LENGTH = 2**21
 
 
-def random_numbers(seed: int | str, device: torch.device) -> Tensor:
-    """``(2, N)`` normal and uniform ones, which must not be changed in place."""
-    return _table(device).narrow(1, random.Random(seed).randrange(_LENGTH), _LENGTH)
-
-
 class Draws:
-    """Deals :func:`random_numbers` out in turn."""
+    """Deals normal and uniform numbers out in turn. They must not be changed in place."""
 
-    def __init__(self, numbers: Tensor) -> None:
-        self.device, self._numbers, self._dealt = numbers.device, numbers, 0
+    def __init__(self, seed: int | str, device: torch.device) -> None:
+        self.device, self._dealt = device, 0
+        self._numbers = _table(device).narrow(1, random.Random(seed).randrange(_LENGTH), _LENGTH)
 
     def normal(self, *shape: int) -> Tensor:
         return self._next(self._numbers[0], shape)

@@ -31,7 +31,7 @@ from torchmpam.training.cache import Cache
 from torchmpam.training.cases import CaseMaker, ContextCase, TuningCase, having
 from torchmpam.training.config import AtlasConfig
 from torchmpam.training.data import ScanDataModule
-from torchmpam.training.gradients import Gradients
+from torchmpam.training.gradients import run_parts
 from torchmpam.training.schedule import Schedule
 from torchmpam.training.step import Step
 from torchmpam.training.unlabelled import Sighting, as_case, scans_of_round, sighting
@@ -136,7 +136,7 @@ class AtlasModule(LightningModule):
     def training_step(self, batch: int, index: int) -> Tensor:
         where = self.global_step, self.global_rank, self.trainer.world_size
         step = Step(self.atlas, self.config, self.cases, self.unlabelled_cases, *where)
-        (losses, total), self._resting = self._gradients(step.parts()), step.resting()
+        (losses, total), self._resting = run_parts(step.parts()), step.resting()
         self.log_dict(losses)
         self.trainer.should_stop |= self.global_step + 1 >= self.total_steps
         # DDP waits for a gradient of every parameter.
@@ -154,7 +154,6 @@ class AtlasModule(LightningModule):
             self._calibrate()
 
     def on_train_end(self) -> None:
-        self._gradients = Gradients()  # Frees its graphs.
         if self.data.validation_cases and self._validated_step != self.global_step:
             self._validate()
 
@@ -251,7 +250,6 @@ class AtlasModule(LightningModule):
 
     def _prepare_unlabelled(self) -> None:
         maker, self.unlabelled_cases = CaseMaker.of(self.atlas), []
-        self._gradients = Gradients()  # What it has recorded reads the cases that were there.
 
         def prepare(seen: Sighting) -> ContextCase:
             scan = self.data.read_scan(self.data.unlabelled[seen.name])

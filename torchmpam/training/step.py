@@ -7,11 +7,10 @@ from functools import partial
 from torch import Tensor
 
 from torchmpam.atlas import Atlas
-from torchmpam.priors.appearance.mpam import MPAM
 from torchmpam.training.augmentation import AugmentationConfig
 from torchmpam.training.cases import ContextCase, TuningCase, having
 from torchmpam.training.config import AtlasConfig
-from torchmpam.training.draws import Draws, random_numbers
+from torchmpam.training.draws import Draws
 from torchmpam.training.gradients import Part
 from torchmpam.training.objectives import boundary_losses, context_loss
 
@@ -48,27 +47,24 @@ class Step:
         cases = [case.context for case in self._in_turn(self.cases, tuning.cases - len(others), self.number)] + others
         changes = self._augmentation(len(self.cases)).milder(rounds.severity ** (len(others) / rounds.cases))
 
-        def losses(draws: Draws) -> Tensor:
-            return context_loss(context, cases, tuning.points, changes, draws)[None]
-
-        return Part(["context"], context, losses, self._numbers("context"), tuple(map(id, cases)))
+        draws = self._draws("context")
+        return Part(["context"], context, lambda: context_loss(context, cases, tuning.points, changes, draws)[None])
 
     def _boundary(self) -> Part:
         tuning, sweep = self.config.tuning, self.number // len(self.atlas.structures)
         prior, own = self.atlas.structures[self._turn].appearance_prior, having(self.cases, self._turn)
         cases = self._in_turn(own, tuning.cases, sweep)
-        losses = partial(boundary_losses, prior, cases, tuning.rays, self._augmentation(len(own)))
-        names = [f"boundary_{scale}" for scale in range(len(prior.sampling.steps))]
-        return Part(
-            names, prior, losses, self._numbers("boundary"), tuple(map(id, cases)) if type(prior) is MPAM else None
+        losses = partial(
+            boundary_losses, prior, cases, tuning.rays, self._augmentation(len(own)), self._draws("boundary")
         )
+        return Part([f"boundary_{scale}" for scale in range(len(prior.sampling.steps))], prior, losses)
 
     def _augmentation(self, cases: int) -> AugmentationConfig:
         return self.config.tuning.augmentation.suited(cases, not self.atlas.context.reading.normalisation.by_scan)
 
-    def _numbers(self, purpose: str) -> Tensor:
+    def _draws(self, purpose: str) -> Draws:
         device = self.atlas.context.constellation.device
-        return random_numbers(f"{self.config.seed} {self.number} {self.rank} {purpose}", device)
+        return Draws(f"{self.config.seed} {self.number} {self.rank} {purpose}", device)
 
     def _in_turn[Item](self, items: Sequence[Item], count: int, turn: int) -> list[Item]:
         return [items[((turn * self.ranks + self.rank) * count + k) % len(items)] for k in range(count)]
