@@ -1,8 +1,7 @@
 """Building: the stage of training that fixes the shapes of an atlas's parameters."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import NamedTuple
@@ -32,11 +31,8 @@ from torchmpam.training.config import AtlasConfig
 from torchmpam.training.data import ScanDataModule
 from torchmpam.training.oddities import point_out_odd_cases
 from torchmpam.training.survey import Survey, survey_case
-from torchmpam.training.workers import workers
 
 logger = logging.getLogger(__name__)
-
-_MANY_SHAPES = 24  # Fewer do not repay the seconds that workers take to start.
 
 
 class Layout(NamedTuple):
@@ -65,10 +61,9 @@ class Builder:
         config, identity = self.config, identities(self.data.structures)
         by_scan, censuses = self.data.check(self.for_each)
         turns = uprighting_turns(censuses)
-        with self._with_workers() as builder:
-            surveys = builder._survey(censuses, turns, by_scan)
-            shapes, registered = zip(*builder._shapes(surveys), strict=True)
+        surveys = self._survey(censuses, turns, by_scan)
         labels = list(surveys)
+        shapes, registered = zip(*self._shapes(surveys), strict=True)
         layout = Layout(torch.cat(registered, 1), turns, labels)
         references, touches = [shape.reference for shape in shapes], touching(censuses)[labels][:, labels]
         arrangement = Arrangement.learn(config.arrangement, references, layout.registered, touches)
@@ -104,14 +99,6 @@ class Builder:
             return maker(drawn, layout.registered[k].cpu())
 
         return self.for_each(prepare, range(len(self.data.cases)), "Preparing scans")
-
-    @contextmanager
-    def _with_workers(self) -> Iterator[Builder]:
-        if torch.get_num_threads() == 1 or len(self.data.structures) * len(self.data.cases) < _MANY_SHAPES:
-            yield self
-            return
-        with workers() as call:
-            yield replace(self, cache=replace(self.cache, call=call))
 
     def _survey(self, censuses: Sequence[Census], turns: Tensor, by_scan: bool) -> dict[int, dict[int, Survey]]:
         """Of each of the data's structures that a surface can carry, in each case that has it."""
@@ -152,13 +139,10 @@ class Builder:
         # A cut face is no part of a shape, so cut cases teach only appearance, unless there are no others.
         whole = {n: [k for k, each in own.items() if not each.is_cut] or list(own) for n, own in surveys.items()}
         inner, outer = (for_each, silently) if len(surveys) == 1 else (silently, for_each)
-        averaging = (
-            Cache(self.cache.folder) if len(surveys) == 1 else self.cache
-        )  # A progress bar stays in its process.
 
         def average(n: int) -> Surface:
             surfaces = [surveys[n][k].surface for k in whole[n]]
-            return averaging(build_reference, surfaces, config.reference, for_each=inner)
+            return self.cache(build_reference, surfaces, config.reference, for_each=inner)
 
         references = dict(zip(surveys, outer(average, list(surveys), "Averaging shapes"), strict=True))
 

@@ -1,7 +1,6 @@
 """Results of slow per-case work, kept on disk by the content of their inputs."""
 
 import hashlib
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -20,19 +19,17 @@ class Cache:
     """A changed scan, label or setting has another key, so an entry is never stale. With no folder, nothing is kept."""
 
     folder: Path | None = None
-    call: Callable[..., Any] = operator.call
-    """How the work is done that is not kept yet."""
 
     def __call__[Result: (Tensor, Surface)](
         self, work: Callable[..., Result], *arguments: Any, **unkeyed: Any
     ) -> Result:
         """``work(*arguments, **unkeyed)``. Arguments are volumes, surfaces, lists, or fully shown by ``repr``."""
         if self.folder is None:
-            return cast(Result, self.call(work, *arguments, **unkeyed))
+            return work(*arguments, **unkeyed)
         key = hashlib.blake2b(b"".join(map(_digest, (version("torchmpam"), *arguments))), digest_size=16)
         path = self.folder / f"{work.__name__}-{key.hexdigest()}.safetensors"
         if not path.exists():
-            result = self.call(work, *arguments, **unkeyed)
+            result = work(*arguments, **unkeyed)
             parts = (
                 {"values": result} if isinstance(result, Tensor) else {"values": result.vertices, "faces": result.faces}
             )
