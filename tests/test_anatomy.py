@@ -76,7 +76,7 @@ def test_how_the_patient_lies_changes_nothing(anatomy, patient, found, turn):
 
 def test_threads_that_share_the_structures_find_the_same(anatomy, patient, three_threads, monkeypatch):
     result = anatomy.segment(patient[0])
-    monkeypatch.setattr(progress, "MOST_THREADS", 1)  # The search before them still rounds as on three threads.
+    monkeypatch.setattr(progress, "_MOST_THREADS", 1)  # The search before them still rounds as on three threads.
     found = anatomy.segment(patient[0])
     assert (result.labels.data != found.labels.data).sum() < 1e-3 * found.mask.data.sum()
     assert not result.surface.vertices.requires_grad

@@ -7,7 +7,7 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-MOST_THREADS = 6  # Each holds a scan, and more would mostly wait for the interpreter.
+_MOST_THREADS = 6  # Each holds a scan, and more would mostly wait for the interpreter.
 
 
 class ForEach(Protocol):
@@ -43,7 +43,7 @@ def in_threads(for_each: ForEach) -> ForEach:
 
     def threaded[Item, Result](work: Callable[[Item], Result], items: Sequence[Item], description: str) -> list[Result]:
         threads = torch.get_num_threads()
-        if (workers := min(threads, len(items), MOST_THREADS)) <= 1:
+        if (workers := min(threads, len(items), _MOST_THREADS)) <= 1:
             return for_each(work, items, description)
         pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
         try:
