@@ -3,7 +3,9 @@
 import json
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +43,26 @@ def segmenting(device: str) -> Iterator[Timing]:
 def small(device: str) -> Iterator[Timing]:
     atlas, scan = Atlas.load(ATLASES["hippocampus"]).to(device), held_out("hippocampus")[0].to(device)
     yield timing("`Atlas.segment`, one hippocampus", lambda: atlas.segment(scan))
+
+
+def operations(device: str) -> Iterator[Timing]:
+    """The profiler's count of ATen's operations, views included, less those that another one calls."""
+    atlas, scan = Atlas.load(ABDOMEN).to(device), held_out("liver", size=CLINICAL)[0].to(device)
+    with torch.profiler.profile() as profile:
+        ours = timing("`Atlas.segment`, 13 organs, under the profiler", lambda: atlas.segment(scan), 1)
+    called = [each for each in profile.events() if each.name.startswith("aten::")]
+    count = sum(not (each.cpu_parent and each.cpu_parent.name.startswith("aten::")) for each in called)
+    ours.note = f"{count:,} operations"
+    yield ours
+
+
+def hardest(device: str) -> Iterator[Timing]:
+    atlas, paths = Atlas.load(ABDOMEN).to(device), sorted(TASKS["abdomen"].folder.glob("imagesTs/*.nii*"))
+    scans = (read_volume(path).to(device) for path in paths)
+    times = [timing("`Atlas.segment`, 13 organs, the slowest test scan", partial(atlas.segment, s), 1) for s in scans]
+    ours = max(times, key=lambda each: each.seconds)
+    ours.note = f"{ours.seconds / median(each.seconds for each in times):.2f} times the median"
+    yield ours
 
 
 def prior_loss(device: str) -> Iterator[Timing]:
@@ -145,5 +167,5 @@ def shapes(device: str) -> Iterator[Timing]:
     yield command("`shapes`, 55 kidneys", "shapes", folder, "--mirror", "*_R", "--out", out, "--overwrite")
 
 
-ROWS = (segmenting, small, prior_loss, study, batches, layers, commands)
+ROWS = (segmenting, small, operations, hardest, prior_loss, study, batches, layers, commands)
 SLOW_ROWS = (shapes,)
