@@ -1,13 +1,14 @@
 VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
 BIN := .venv/bin
-INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALLER = $(@D)/bin/python -m pip install --no-compile
+INSTALL = $(INSTALLER) --quiet --constraint constraints.txt --editable
 RECIPE := pyproject.toml constraints.txt
 
 # Packages are compiled as they are first imported. Without that cache, each command would start seconds later.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-main test-monai lint python
+.PHONY: demo test test-main test-monai test-slow lint python
 demo: .venv/installed
 	$(BIN)/torchmpam demo
 
@@ -15,6 +16,9 @@ test: test-main test-monai
 
 test-main: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow
 
 # Only these files are collected: the others import peers that this environment lacks.
 test-monai: .monai/installed
@@ -37,16 +41,16 @@ python:
 # One stamp for each set of packages, so that the demo does not wait for the test tools.
 .venv/installed: .venv/pyvenv.cfg $(RECIPE)
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(BIN)/python $(INSTALL) .
+	$(INSTALL) .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python $(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@
 
 # MONAI cannot be imported with the latest torch, so what needs it has an environment of its own.
 .monai/installed: .monai/pyvenv.cfg $(RECIPE)
-	.monai/bin/python $(INSTALL) '.[monai,test]'
+	$(INSTALL) '.[monai,test]'
 	touch $@
 
 # PyTorch3D has no wheel on PyPI. With this environment, the tests also run against the real library.

@@ -168,11 +168,12 @@ def test_a_case_can_be_registered_to_the_reference_instead():
 
 
 @pytest.mark.parametrize("name", ["mpam", "pcap", "ssm"])
-def test_each_papers_config_trains_saves_and_improves_a_start(name, dataset, unseen, tmp_path):
+def test_each_papers_config_trains_saves_and_improves_a_start(name, dataset, unseen, common):
+    path = common / "papers/a.mpam"  # They share its cache of registrations.
     job = parse_job(["--config", str(CONFIGS / f"paper-{name}.yaml")])
     config = replace(job.atlas, reference=replace(QUICK.reference, refinement=1.2), tuning=TuningConfig(steps=1))
-    train(replace(job, data=DataConfig(str(dataset)), atlas=config, out=str(tmp_path / "a.mpam")))
-    atlas, (scan, truth) = Atlas.load(tmp_path / "a.mpam"), unseen
+    train(replace(job, data=DataConfig(str(dataset)), atlas=config, out=str(path), overwrite=True))
+    atlas, (scan, truth) = Atlas.load(path), unseen
     start = truth.with_data(truth.data.roll(2, 0))  # From the true pose, there is next to nothing to improve.
     found = atlas.segment(scan, start)
     atlas.config = replace(atlas.config, stages=(Stage(0, 1, moves="asm"),))

@@ -1,5 +1,6 @@
 from statistics import fmean
 
+import pytest
 from support import QUICK, dice
 
 from torchmpam import read_volume
@@ -8,6 +9,7 @@ from torchmpam.runs.training import train
 from torchmpam.training import DataConfig, ScanDataModule
 
 
+@pytest.mark.slow
 def test_five_hippocampi_teach_an_atlas_ten_others(shared, tmp_path):
     data = DataConfig(str(shared / "data/hippocampus-mr"), labels=(1, 2), cases=5)
     atlas = train(TrainingJob(data, QUICK, str(tmp_path / "a.mpam")))

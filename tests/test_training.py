@@ -66,6 +66,7 @@ def test_adding_a_case_repeats_no_clustering(dataset, tmp_path):
     assert len(second) == 2
 
 
+@pytest.mark.slow
 def test_one_mr_scan_of_two_sequences_is_enough_under_a_plain_trainer(tmp_path):
     def sequences(seed, gain):
         image, mask = synthetic_case(seed)

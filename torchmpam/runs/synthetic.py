@@ -38,13 +38,14 @@ def synthetic_anatomy(
     size, steps = torch.tensor(_FIELD_OF_VIEW), torch.tensor(spacing)
     shape = (size / steps).long().tolist()
     points = Volume(torch.zeros(shape), homogeneous(steps.diag(), -size / 2)).points()
-    points = points + 3.5 * F.interpolate(normal(1, 3, 7, 6, 6), shape, mode="trilinear")[0].movedim(0, -1)
+    points = 3.5 * F.interpolate(normal(1, 3, 7, 6, 6), shape, mode="trilinear")[0] + points.movedim(-1, 0)
 
     def ellipsoid(centre: Tensor | tuple[float, ...], radii: tuple[float, ...], vary: float = 0.0) -> Tensor:
         """Each voxel's share inside it."""
-        local = (points - torch.as_tensor(centre)) @ rotation_matrix(1.5 * vary * normal(3))
-        distance = (local / (torch.tensor(radii) * (vary * normal(3)).exp())).norm(dim=-1) - 1
-        return (-distance * min(radii) / 0.7).clamp(-20, 20).sigmoid()
+        to_ball = rotation_matrix(1.5 * vary * normal(3)) / (torch.tensor(radii) * (vary * normal(3)).exp())
+        local = torch.addmm(-(torch.as_tensor(centre).float() @ to_ball)[:, None], to_ball.mT, points.flatten(1))
+        depth = (1 - local.square_().sum(0).sqrt_()).mul_(min(radii) / 0.7)
+        return depth.clamp_(-20, 20).sigmoid_().view(shape)
 
     centre, enhancement = torch.tensor([52.0, 0.0, 0.0]) + 7 * normal(3), 110 + 20 * normal()
     organ = ellipsoid(centre, (34, 38, 52), 0.1) * (
@@ -53,7 +54,7 @@ def synthetic_anatomy(
     layers: list[tuple[Tensor, Tensor | float]] = [
         (ellipsoid((0, 0, 0), (124, 92, 900)), 45.0),
         (ellipsoid((0, 0, 0), (112, 80, 900)), -90.0),
-        (ellipsoid((0, -52, 0), (17, 17, 900)), 400 + 200 * (points[..., 2] / 4).sin()),
+        (ellipsoid((0, -52, 0), (17, 17, 900)), 400 + 200 * (points[2] / 4).sin()),
         (ellipsoid(centre + torch.tensor([-12, 22, 52]), (34, 30, 28), 0.1), enhancement - 30),
         (ellipsoid(torch.tensor([-62, -8, 15]) + 6 * normal(3), (26, 30, 38), 0.1), enhancement + 10),
         (ellipsoid(torch.tensor([-15, 45, -35]) + 6 * normal(3), (40, 14, 16), 0.2), 20.0),
