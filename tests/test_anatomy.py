@@ -197,6 +197,14 @@ def test_a_case_whose_labels_are_swapped_or_shifted_is_named(labelled, caplog, m
     assert message.startswith("case3: ")
 
 
+def test_a_right_label_of_an_organ_full_of_gas_is_not_called_shifted(labelled, caplog):
+    data = ScanDataModule(labelled(lambda _, labels: (labels == 1).byte(), organ=1))
+    scan, label = read_volume(data.cases[2].images), read_volume(data.cases[2].label)
+    write_volume(scan.with_data(scan.data - 1000 * label.data), data.cases[2].images[0])
+    Builder(data, COARSE, Cache(), silently).build()
+    assert "shifted" not in caplog.text
+
+
 def test_separate_labels_are_cross_validated_by_structure(labelled, tmp_path):
     brief = replace(COARSE, tuning=TuningConfig(steps=2))
     config = config_file(tmp_path / "brief.yaml", brief)

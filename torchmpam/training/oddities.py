@@ -17,7 +17,9 @@ logger = logging.getLogger(__name__)
 _ODD_VOLUME, _ODD_PROPORTION = 2.5, 1.7
 _MIRROR_LEAD = 0.3  # By how much better a label's surroundings may match the other cases' in a mirror.
 _LEAST_CONTRAST = 0.75  # The share of the usual agreement between a case's edges and the other cases'.
+_EDGE_LEAD = 1.1  # Of a right label over a shifted copy. In abdominal CT it is 1.2 to 1.4.
 _VERTICES, _PATCH = 300, 11
+_SHIFTS = 2 * torch.cat([torch.zeros(1, 3), torch.eye(3), -torch.eye(3)])  # In samples.
 
 
 def point_out_odd_cases(
@@ -26,6 +28,7 @@ def point_out_odd_cases(
     """Warn of labels that are swapped left for right, lie off their image, or have an odd size or shape."""
     mirrored: dict[int, list[str]] = {}
     agreements = torch.full((len(cases), len(structures)), torch.nan)
+    edges = torch.zeros(len(cases), len(_SHIFTS))
     for index, structure in enumerate(structures):
         having = [k for k, case in enumerate(cases) if index in case.structures]
         own = [cases[k].structures[index] for k in having]
@@ -38,14 +41,18 @@ def point_out_odd_cases(
             for k in (leads > _MIRROR_LEAD).nonzero()[:, 0].tolist():
                 mirrored.setdefault(having[k], []).append(structure)
             contrasts = torch.stack(list(map(_contrasts, own)))
-            agreements[having, index] = _agreements(contrasts, contrasts)
+            agreements[having, index] = _agreements(contrasts[:, 0], contrasts[:, 0])
+            edges[having] += (contrasts[..., 2, :] - contrasts[..., 1, :]).abs().mean((2, 3)).cpu()
     agreement = agreements.nanmean(1)
+    # Fat or another contrast phase also lowers the agreement, but the label then still lies on the strongest edges.
+    is_on_edges = edges[:, 0] > _EDGE_LEAD * edges[:, 1:].amax(1)
+    is_off = (agreement < _LEAST_CONTRAST * agreement.nanmedian()) & ~is_on_edges
     for k, name in enumerate(names):
         if k in mirrored:
             logger.warning("%s: seems to be swapped left for right (%s); check it", name, listed(mirrored[k]))
         elif not torch.allclose(turns[k], torch.eye(3)):
             logger.warning("%s: lies another way than the others, and is turned; or its labels are swapped", name)
-        elif agreement[k] < _LEAST_CONTRAST * agreement.nanmedian():
+        elif is_off[k]:
             logger.warning("%s: the label seems to be shifted or flipped from its image; check it", name)
 
 
@@ -72,11 +79,11 @@ def _surroundings(case: TuningCase, index: int) -> Tensor:
 
 
 def _contrasts(case: StructureCase) -> Tensor:
-    """``(N, 4, C)`` profiles across the label's edge, less their means."""
+    """``(7, N, 4, C)`` profiles across the label's edge, less their means: where it is, and shifted each way."""
     level, offsets = case.levels[len(case.levels) // 2], case.normals.new_tensor([-3, -1, 1, 3])
-    steps = float(level.spacing.min()) * offsets[:, None] * case.normals[:_VERTICES, None]
-    values = level.sample(case.surface.vertices[:_VERTICES, None] + steps)
-    return values - values.mean(1, keepdim=True)
+    steps = _SHIFTS.to(offsets)[:, None, None] + offsets[:, None] * case.normals[:_VERTICES, None]
+    values = level.sample(case.surface.vertices[:_VERTICES, None] + float(level.spacing.min()) * steps)
+    return values - values.mean(-2, keepdim=True)
 
 
 def _agreements(tried: Tensor, usual: Tensor) -> Tensor:
