@@ -18,7 +18,7 @@ test-main: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
 
 # Only these files are collected: the others import peers that this environment lacks.
 test-monai: .monai/installed
@@ -44,9 +44,9 @@ python:
 	$(INSTALL) .
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: .venv/pyvenv.cfg $(RECIPE)
 	$(INSTALL) '.[dev]'
-	touch $@
+	touch .venv/installed $@
 
 # MONAI cannot be imported with the latest torch, so what needs it has an environment of its own.
 .monai/installed: .monai/pyvenv.cfg $(RECIPE)

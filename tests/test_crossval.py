@@ -18,6 +18,7 @@ def test_the_interval_matches_scipys_paired_test():
     assert paired_difference(first, second)[1:] == pytest.approx(stats.ttest_rel(second, first).confidence_interval())
 
 
+@pytest.mark.slow
 def test_shards_add_up_to_a_run_that_holds_cases_out_and_is_not_done_twice(dataset, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     trained_on, fit = [], crossval.fit

@@ -84,6 +84,7 @@ def test_a_subjects_cases_are_paired_or_averaged():
 
 
 @pytest.mark.parametrize("has_covariate", [False, True])
+@pytest.mark.slow
 def test_one_random_grouping_in_twenty_shows_anything(has_covariate):
     age, false = torch.randn(24).double(), 0
     structures = [measured(subjects(3 * has_covariate * age[:, None].float() * BUMP))]

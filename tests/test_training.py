@@ -192,6 +192,7 @@ def test_a_cut_organ_teaches_neither_a_flat_shape_nor_a_boundary_at_the_cut(data
     assert cut.mask.sample(on_the_cut - torch.tensor([0, 0, 20.0])) > 0.99
 
 
+@pytest.mark.slow
 def test_an_atlas_is_trained_on_a_networks_features_and_passes_gradients_back_to_it(dataset, unseen):
     network = torch.nn.Sequential(torch.nn.Conv3d(1, 3, 3, 2, 1), torch.nn.ReLU())
     with torch.no_grad():
