@@ -106,6 +106,7 @@ def test_a_decathlon_data_set_of_4d_images_trains_and_segments(tmp_path):
     assert dice(read_volume(tmp_path / "out/a.nii.gz"), mask) > 0.9
 
 
+@pytest.mark.slow
 def test_two_processes_share_an_uneven_number_of_cases(dataset, unseen, result, tmp_path):
     config_file(
         tmp_path / "quick.yaml",

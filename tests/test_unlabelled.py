@@ -24,6 +24,7 @@ from torchmpam.training.drawn import Drawn
 from torchmpam.training.splits import split
 
 
+@pytest.mark.slow
 def test_unlabelled_scans_teach_and_resume_and_wrong_ones_are_named(dataset, tmp_path, caplog, unseen):
     scans = shutil.copytree(dataset / "imagesTr", tmp_path / "scans")
     scan = read_volume(scans / "case2_0000.nii.gz")
