@@ -1,4 +1,4 @@
-"""A tuning step's parts share no parameter. On a CPU, each finds its gradient in a thread of its own."""
+"""A tuning step's parts share no parameter, so on a CPU each has a thread of its own."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -21,21 +21,29 @@ class Part(NamedTuple):
     def parameters(self) -> list[Tensor]:
         return [each for each in self.module.parameters() if each.requires_grad]
 
-    @full_precision()
-    def run(self) -> tuple[Tensor, Tensor]:
-        """The losses, and the flat gradient of their sum."""
-        losses = self.losses()
-        return losses.detach(), _flat(torch.autograd.grad(losses.sum(), self.parameters, materialize_grads=True))
+    def differentiated(self, total: Tensor) -> Tensor:
+        """The same number, whose backward pass only hands the parameters the gradients that are found here."""
+        gradients = torch.autograd.grad(total, self.parameters, materialize_grads=True)
+        slope = _flat(self.parameters) @ _flat(gradients)
+        return total.detach() + (slope - slope.detach())
 
 
-@full_precision()
 def run_parts(parts: Sequence[Part]) -> tuple[dict[str, Tensor], Tensor]:
-    """All the parts' losses, and their sum, whose backward pass only hands the parameters their gradients."""
-    parameters = _flat([each for part in parts for each in part.parameters])
-    for_each = in_threads(silently) if parameters.is_cpu else silently
-    losses, gradient = map(torch.cat, zip(*for_each(Part.run, parts, ""), strict=True))
-    names, slope = [name for part in parts for name in part.names], parameters @ gradient
-    return dict(zip(names, losses, strict=True)), losses.sum() + (slope - slope.detach())
+    """All the parts' losses, and their sum.
+
+    The first part is the longest. Its backward pass is left to the caller's, which has all the threads, and the others
+    do theirs beside its forward pass.
+    """
+
+    @full_precision()
+    def run(part: Part) -> tuple[Tensor, Tensor]:
+        losses = part.losses()
+        return losses.detach(), losses.sum() if part is parts[0] else part.differentiated(losses.sum())
+
+    for_each = in_threads(silently) if parts[0].parameters[0].is_cpu else silently
+    losses, totals = zip(*for_each(run, parts, ""), strict=True)
+    names = [name for part in parts for name in part.names]
+    return dict(zip(names, torch.cat(losses), strict=True)), torch.stack(totals).sum()
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
