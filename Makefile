@@ -3,6 +3,7 @@ PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 INSTALLER = $(@D)/bin/python -m pip install --no-compile
 INSTALL = $(INSTALLER) --quiet --constraint constraints.txt --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 RECIPE := pyproject.toml constraints.txt
 
 # Packages are compiled as they are first imported. Without that cache, each command would start seconds later.
@@ -15,10 +16,10 @@ demo: .venv/installed
 test: test-main test-monai
 
 test-main: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(PYTEST)
 
 test-slow: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
+	$(PYTEST) -m slow
 
 # Only these files are collected: the others import peers that this environment lacks.
 test-monai: .monai/installed
