@@ -185,7 +185,7 @@ class AtlasModule(LightningModule):
             "turns": self.turns.tolist(),
             "labels": self.labels,
             "data": self.data_fingerprint,
-            "unlabelled": (self.rounds, self.phase, list(map(tuple, self.sightings)), sorted(self.taught_by)),
+            "unlabelled": (self.rounds, self.phase, [(*each,) for each in self.sightings], sorted(self.taught_by)),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
